@@ -1,0 +1,24 @@
+"""The typed config tree, and how presets, YAML files and overrides become one."""
+
+from txl_dist.config.load import build_config, load_config, override, to_yaml
+from txl_dist.config.schema import (
+    Config,
+    EngineConfig,
+    EvalConfig,
+    ModelConfig,
+    OptimConfig,
+    TrainConfig,
+)
+
+__all__ = [
+    "Config",
+    "EngineConfig",
+    "EvalConfig",
+    "ModelConfig",
+    "OptimConfig",
+    "TrainConfig",
+    "build_config",
+    "load_config",
+    "override",
+    "to_yaml",
+]

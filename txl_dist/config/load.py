@@ -1,0 +1,136 @@
+"""From a preset or YAML file, and `key=value` overrides, to a checked `Config`."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import NoneType
+from typing import Any, get_args, get_origin
+
+import yaml
+from pydantic import ValidationError
+
+from txl_dist.config.schema import Config
+from txl_dist.config.yaml_file import read_yaml
+from txl_dist.errors import UserError, did_you_mean
+
+DEFAULT_PRESET = "demo"
+
+# Each key's field in the schema, by dotted name.
+FIELDS = {
+    f"{section_name}.{key}": field
+    for section_name, section in Config()
+    for key, field in type(section).model_fields.items()
+}
+
+
+def presets() -> dict[str, Path]:
+    in_wheel = Path(__file__).parent / "presets"
+    folder = in_wheel if in_wheel.is_dir() else Path(__file__).parents[2] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(source: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
+    """`source` is a preset's name or a YAML file; `overrides` look like "train.steps=100"."""
+    path = _locate(str(source or DEFAULT_PRESET), Path())
+    named_after_source = {"run.dir": f"runs/{path.stem}"}
+    return build_config(named_after_source | _read_with_parents(path) | _parse(overrides))
+
+
+def override(config: Config, overrides: Iterable[str]) -> Config:
+    return build_config(config.flat() | _parse(overrides))
+
+
+def build_config(values: Mapping[str, Any]) -> Config:
+    """A config from values by dotted key. A value may be text, as the user typed it."""
+    tree: dict[str, dict[str, Any]] = {}
+    for key, value in values.items():
+        if key not in FIELDS:
+            raise UserError(f"There is no config key '{key}'. {_suggest_key(key)}")
+        section, name = key.split(".")
+        tree.setdefault(section, {})[name] = _from_text(value, FIELDS[key].annotation)
+    try:
+        return Config.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(_explain(error, values)) from None
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
+
+
+def read_keys(path: Path) -> dict[str, Any]:
+    """One YAML file's values by dotted key."""
+    values = {}
+    for name, content in read_yaml(path).items():
+        if isinstance(content, dict):
+            values |= {f"{name}.{key}": value for key, value in content.items()}
+        elif name not in Config.model_fields:
+            values[name] = content
+        elif content is not None:
+            raise UserError(f"{path}: '{name}:' needs indented 'key: value' lines under it.")
+    return values
+
+
+def _locate(source: str, folder: Path) -> Path:
+    known = presets()
+    if source in known:
+        return known[source]
+    path = folder / Path(source).expanduser()
+    if path.is_file():
+        return path
+    if path.suffix or "/" in source:
+        raise UserError(f"There is no config file {path}.")
+    raise UserError(f"There is no preset '{source}'. {did_you_mean(source, known)}")
+
+
+def _read_with_parents(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise UserError(f"{path} extends itself, directly or through other files.")
+    values = read_keys(path)
+    parent = values.pop("extends", None)
+    if parent is None:
+        return values
+    parent_path = _locate(str(parent), path.parent)
+    return _read_with_parents(parent_path, (*children, path.resolve())) | values
+
+
+def _parse(overrides: Iterable[str]) -> dict[str, str]:
+    values = {}
+    for text in overrides:
+        key, equals, value = text.partition("=")
+        if not equals:
+            raise UserError(f"'{text}' is not an override. Write key=value, as in train.steps=100.")
+        values[key] = value
+    return values
+
+
+def _from_text(value: Any, annotation: Any) -> Any:
+    """The two spellings that pydantic does not convert: no value, and a list."""
+    if not isinstance(value, str):
+        return value
+    if NoneType in get_args(annotation) and value.lower() in ("null", "none"):
+        return None
+    if get_origin(annotation) is tuple:
+        return value.strip("[]").replace(",", " ").split()
+    return value
+
+
+def _suggest_key(key: str) -> str:
+    same_name = [known for known in FIELDS if known.endswith("." + key.rpartition(".")[2])]
+    close = same_name or difflib.get_close_matches(key, [*FIELDS, "extends"], n=1)
+    if close:
+        return "Did you mean " + " or ".join(f"'{known}'" for known in close) + "?"
+    return "docs/config.md lists them all."
+
+
+def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
+    first, *others = error.errors()
+    if first["type"] == "value_error":  # one of the schema's own checks
+        return str(first["ctx"]["error"])
+    # A key that takes several types fails once for each.
+    problems = [first, *(other for other in others if other["loc"][:2] == first["loc"][:2])]
+    wanted = " or ".join(
+        problem["msg"].removeprefix("Input ").partition(", unable")[0] for problem in problems
+    )
+    key = ".".join(map(str, first["loc"][:2]))
+    return f"{key}={values[key]} is not allowed: it {wanted}."

@@ -1,0 +1,267 @@
+"""Every config key, with its type, range, default and meaning. docs/config.md is made from it."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class RunConfig(Section):
+    dir: Text = "runs/default"
+    """The run folder. Unless set, `runs/` and the name of the preset or YAML file."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 1111
+    """Decides the first weights, where the lanes start and every dropout mask."""
+    init_from: Text | None = None
+    """A model whose weights start a new run, for fine-tuning."""
+    deterministic: bool = False
+    """Use only deterministic GPU algorithms. A CPU always does."""
+    timeout_s: Annotated[float, Field(ge=5)] = 300
+    """A rank that is silent this long counts as dead, and the job ends."""
+
+
+class DataConfig(Section):
+    path: Text | None = None
+    """A folder made by `txl prepare`, or `builtin:python` for the standard library's text."""
+
+
+class ModelConfig(Section):
+    n_layer: PositiveInt = 12
+    """Layers."""
+    d_model: Annotated[int, Field(gt=0, multiple_of=2)] = 512
+    """Width of the hidden state; even, since positions are pairs of a sine and a cosine."""
+    n_head: PositiveInt = 8
+    """Attention heads."""
+    d_head: PositiveInt = 64
+    """Width of a head."""
+    d_inner: PositiveInt = 2048
+    """Width of the feed-forward layer."""
+    d_embed: PositiveInt | None = None
+    """Width of the most frequent words' embeddings; `d_model` unless set."""
+    dropout: Fraction = 0.1
+    """Dropout on embeddings, positions, sublayers and the output."""
+    dropatt: Fraction = 0.0
+    """Dropout on attention probabilities."""
+    pre_lnorm: bool = False
+    """Normalise before each sublayer instead of after it."""
+    cutoffs: tuple[PositiveInt, ...] = ()
+    """The token ids at which the adaptive embedding and softmax start a new cluster."""
+    div_val: PositiveInt = 1
+    """Each cluster's embeddings are this many times narrower than those before."""
+    tie_weight: bool = True
+    """Share the tables between the embedding and the softmax."""
+    tie_projs: bool = True
+    """Share the projections too, all but the head's."""
+    untie_r: bool = False
+    """Give each layer its own attention biases u and v."""
+    vocab_size: PositiveInt | None = None
+    """Taken from the data. A preset declares the size that it expects."""
+    init_std: PositiveFloat = 0.02
+    """Deviation of the first weights."""
+    proj_init_std: PositiveFloat = 0.01
+    """The same for the adaptive projections."""
+    attention: Literal["auto", "plain", "tiled", "sdpa"] = "auto"
+    """The implementation; `auto` is `tiled` on a CPU and `sdpa` on a GPU."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass: less memory for about a third more work."""
+
+    @property
+    def cluster_widths(self) -> list[int]:
+        first = self.d_embed or self.d_model
+        return [first // self.div_val**i for i in range(len(self.cutoffs) + 1)]
+
+    @property
+    def cluster_ranges(self) -> list[range]:
+        if self.vocab_size is None:
+            raise ValueError("model.vocab_size is not set")
+        return [range(*ends) for ends in pairwise((0, *self.cutoffs, self.vocab_size))]
+
+    @property
+    def has_projections(self) -> bool:
+        return self.div_val > 1 or self.cluster_widths[0] != self.d_model
+
+    def shape(self) -> dict[str, Any]:
+        """The keys that give weights their meaning, and so cannot change once they exist."""
+        free = {"dropout", "dropatt", "init_std", "proj_init_std"}
+        free |= {"attention", "activation_checkpointing"}
+        return self.model_dump(mode="json", exclude=free) | {"d_embed": self.cluster_widths[0]}
+
+    @model_validator(mode="after")
+    def _check_clusters(self) -> Self:
+        cutoffs = list(self.cutoffs)
+        if cutoffs != sorted(set(cutoffs)):
+            raise ValueError(f"model.cutoffs must rise, but they are {cutoffs}.")
+        if cutoffs and self.vocab_size is not None and cutoffs[-1] >= self.vocab_size:
+            raise ValueError(
+                f"model.cutoffs {cutoffs} reach beyond the vocabulary of {self.vocab_size:,} "
+                "tokens. Keep every cutoff below that."
+            )
+        if self.cluster_widths[-1] == 0:
+            raise ValueError(
+                f"model.div_val={self.div_val} leaves a cluster with no width "
+                f"({self.cluster_widths}). Lower it, or use fewer model.cutoffs."
+            )
+        return self
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 100_000
+    """Steps in the whole run. Each reads one segment from every lane."""
+    batch_size: PositiveInt = 32
+    """Lanes, over all ranks."""
+    micro_batch_size: PositiveInt | Literal["auto"] = "auto"
+    """Lanes in one forward pass; `auto` is the largest share of a rank's lanes that fits."""
+    tgt_len: PositiveInt = 512
+    """Tokens in a segment."""
+    mem_len: NonNegativeInt = 512
+    """Rows of memory that each layer keeps."""
+    stop_at: PositiveInt | None = None
+    """Save and leave at this step. The schedule is unchanged."""
+    max_skipped_steps: PositiveInt = 50
+    """After this many non-finite steps in a row, the run stops as diverged."""
+
+
+class OptimConfig(Section):
+    name: Literal["adam", "adamw"] = "adam"
+    """`adam` adds weight decay to the gradient; `adamw` applies it to the weights."""
+    lr: NonNegativeFloat = 2.5e-4
+    """The peak learning rate."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises from zero."""
+    schedule: Literal["cosine", "inv_sqrt", "constant"] = "cosine"
+    """What the rate does after the warm-up."""
+    min_lr: NonNegativeFloat = 0.0
+    """The rate decays no further than this."""
+    clip: NonNegativeFloat = 0.25
+    """The largest global gradient norm; 0 turns clipping off."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Applies to every parameter."""
+    beta1: Fraction = 0.9
+    """Decay of Adam's first moment."""
+    beta2: Fraction = 0.999
+    """Decay of Adam's second moment."""
+    eps: PositiveFloat = 1e-8
+    """Adam's epsilon."""
+
+    @model_validator(mode="after")
+    def _check_rates(self) -> Self:
+        if self.min_lr > self.lr:
+            raise ValueError(f"optim.min_lr={self.min_lr} is above optim.lr={self.lr}. Lower it.")
+        return self
+
+
+class EngineConfig(Section):
+    name: Literal["deepspeed", "fairscale"] = "deepspeed"
+    """The library that shards the optimizer and reduces gradients."""
+    zero_stage: Annotated[int, Field(ge=0, le=3)] = 1
+    """Shard nothing (0), the optimizer (1), gradients too (2), or weights too (3)."""
+    precision: Precision = "auto"
+    """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and fp16 on an older one."""
+    reduce_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The type in which ranks sum their gradients."""
+    offload: Literal["none", "optimizer", "all"] = "none"
+    """What stays in host memory: the optimizer (stages 1 to 3), or the weights too (stage 3)."""
+
+    @model_validator(mode="after")
+    def _check_features(self) -> Self:
+        if self.name == "fairscale" and (
+            self.zero_stage not in (1, 2) or self.offload != "none" or self.reduce_dtype != "fp32"
+        ):
+            raise ValueError(
+                "engine.name=fairscale needs engine.zero_stage 1 or 2, engine.offload=none and "
+                "engine.reduce_dtype=fp32. For anything else use engine.name=deepspeed."
+            )
+        lowest_stage = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
+        if self.zero_stage < lowest_stage:
+            raise ValueError(
+                f"engine.offload={self.offload} needs engine.zero_stage of at least {lowest_stage}."
+            )
+        return self
+
+
+class EvalConfig(Section):
+    every: NonNegativeInt = 0
+    """Validate every so many steps and at the last one; 0 is never during training."""
+    valid_tokens: PositiveInt | None = None
+    """Validation during training scores only this many tokens. `txl eval` scores them all."""
+    tgt_len: PositiveInt | None = None
+    """Tokens in a segment; as in training unless set."""
+    mem_len: NonNegativeInt | None = None
+    """Rows of memory; as in training unless set."""
+    clamp_len: PositiveInt | None = None
+    """Greater distances use this distance's position encoding."""
+    same_length: bool = False
+    """Every token attends to exactly `mem_len` tokens, itself included."""
+    lanes: PositiveInt = 1
+    """Pieces of the text that are scored side by side, and shared among the ranks."""
+    precision: Precision = "auto"
+    """As `engine.precision`."""
+
+
+class CheckpointConfig(Section):
+    every: NonNegativeInt = 1000
+    """Save every so many steps; 0 is never by step. The last step is always saved."""
+    every_minutes: NonNegativeFloat = 30
+    """Also save when this long has passed since the last save; 0 is never by time."""
+    keep: PositiveInt = 3
+    """How many of the newest checkpoints stay, besides the one that validated best."""
+
+
+class LogConfig(Section):
+    every: PositiveInt = 10
+    """Log every so many steps, and at the run's last."""
+
+
+class Config(Section):
+    run: RunConfig = RunConfig()
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    engine: EngineConfig = EngineConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+
+    def resolved_eval(self) -> EvalConfig:
+        """The `eval` section, with the training lengths where it names none."""
+        inherited = {
+            key: getattr(self.train, key)
+            for key in ("tgt_len", "mem_len")
+            if getattr(self.eval, key) is None
+        }
+        return self.eval.model_copy(update=inherited)
+
+    def flat(self) -> dict[str, Any]:
+        return {
+            f"{section}.{key}": value
+            for section, values in self.model_dump(mode="json").items()
+            for key, value in values.items()
+        }
+
+    @model_validator(mode="after")
+    def _check_window(self) -> Self:
+        if self.eval.same_length and self.resolved_eval().mem_len == 0:
+            raise ValueError(
+                "eval.same_length needs memory, since it lets a token see mem_len tokens. "
+                "Set eval.mem_len above 0, or eval.same_length=false."
+            )
+        return self

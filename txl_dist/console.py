@@ -1,0 +1,116 @@
+"""Messages and progress, on standard error. In a job with several ranks only one speaks."""
+
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+SECONDS_BETWEEN_PLAIN_LINES = 10.0
+
+_muted = False
+
+
+def mute() -> None:
+    global _muted
+    _muted = True
+
+
+def say(message: str, *, even_if_muted: bool = False) -> None:
+    if even_if_muted or not _muted:
+        # A rank whose launcher died has lost its pipes, and must still live to save.
+        with suppress(OSError):
+            print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def result(text: str, end: str = "\n") -> None:
+    """What the command was asked for, on standard output."""
+    if not _muted:
+        print(text, end=end, flush=True)
+
+
+def table(title: str, rows: Sequence[Mapping[str, object]]) -> None:
+    """A result with one line for each row. The first row's keys are the headings."""
+    from rich import box, console, table, text
+
+    def cell(value: object) -> text.Text:
+        if isinstance(value, float):
+            return text.Text(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.2f}")
+        return text.Text(f"{value:,}" if isinstance(value, int) else str(value))
+
+    drawn = table.Table(box=box.SIMPLE_HEAD)
+    for name, value in rows[0].items():
+        heading = text.Text(name.replace("_per_", "/").replace("_", " "))
+        drawn.add_column(heading, justify="left" if isinstance(value, str) else "right")
+    for row in rows:
+        drawn.add_row(*map(cell, row.values()))
+    result(title)
+    console.Console(quiet=_muted, width=None if sys.stdout.isatty() else 160).print(drawn)
+
+
+class Progress:
+    """Prints a plain line now and then, for log files."""
+
+    def __init__(self, label: str, total: int, done: int = 0) -> None:
+        self.label, self.total, self.done, self.note = label, total, done, ""
+        self._done_at_start = done
+        self._started = self._shown = time.monotonic()
+
+    def advance(self, amount: int = 1, note: str | None = None) -> None:
+        self.done += amount
+        if note is not None:
+            self.note = note
+        self._show()
+
+    def _show(self) -> None:
+        now = time.monotonic()
+        if now - self._shown < SECONDS_BETWEEN_PLAIN_LINES or self.done == self._done_at_start:
+            return
+        self._shown = now
+        rate = (self.done - self._done_at_start) / (now - self._started)
+        left = timedelta(seconds=round(max(self.total - self.done, 0) / rate))
+        parts = [f"{self.label} {self.done:,}/{self.total:,}", self.note, f"{left} left"]
+        say("  ".join(filter(None, parts)))
+
+
+class _Bar(Progress):
+    """Draws a live bar, for terminals."""
+
+    def __init__(self, label: str, total: int, done: int) -> None:
+        from rich import console, progress
+
+        super().__init__(label, total, done)
+        self.display = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.TextColumn("{task.completed:,}/{task.total:,}"),
+            progress.TextColumn("{task.fields[note]}", markup=False),
+            progress.TimeRemainingColumn(),
+            console=console.Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            speed_estimate_period=300,
+        )
+        self._task = self.display.add_task(label, total=total, completed=done, note="")
+
+    def _show(self) -> None:
+        self.display.update(self._task, completed=self.done, note=self.note)
+
+
+@contextmanager
+def progress(label: str, total: int, done: int = 0) -> Iterator[Progress]:
+    if _muted or not sys.stderr.isatty():
+        yield Progress(label, total, done)
+        return
+    bar = _Bar(label, total, done)
+    bar.display.start()
+    try:
+        yield bar
+    finally:
+        with suppress(OSError):  # the terminal may have hung up
+            bar.display.stop()

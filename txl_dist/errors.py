@@ -1,0 +1,46 @@
+"""Errors that reach the user as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+EXIT_STOPPED = 75  # EX_TEMPFAIL: the run saved and left, and the same command continues it
+
+
+class TxlError(Exception):
+    """A failure whose message names the cause and the mend."""
+
+    exit_status = 1
+
+
+class UserError(TxlError):
+    """Something is wrong with the command, the config or an input file."""
+
+    exit_status = 2
+
+
+class DamagedError(UserError):
+    """A file that txl_dist wrote is missing, cut short or changed."""
+
+
+class RunError(TxlError):
+    """The input was fine but the work cannot go on: a full disk, a diverged model."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence naming the closest choice, or all of them if none is close."""
+    options = list(choices)
+    close = difflib.get_close_matches(word, options, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(options)}."
+
+
+def explain_os_error(error: OSError) -> TxlError:
+    """Blame a wrong path on the user, and anything else on the machine."""
+    message = f"{error.filename}: {error.strerror}." if error.filename else f"{error}."
+    wrong_path = (
+        FileNotFoundError,
+        FileExistsError,
+        IsADirectoryError,
+        NotADirectoryError,
+        PermissionError,
+    )
+    return UserError(message) if isinstance(error, wrong_path) else RunError(message)

@@ -1,0 +1,149 @@
+"""Folders that are whole or absent: written aside, checksummed, synced, then renamed.
+
+Prepared corpora, checkpoints and exported models all take this form. Each holds a
+`manifest.json` that names its format and version, and the size and hash of every other file.
+"""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypedDict
+
+from txl_dist.errors import DamagedError, UserError
+
+MANIFEST = "manifest.json"
+PARTIAL = ".partial-"
+
+
+class Seal(TypedDict):
+    bytes: int
+    sha256: str
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "txl_dist"
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def digest(path: Path, algorithm: str = "sha256") -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def seal(path: Path) -> Seal:
+    """Put a finished file on disk and describe it for a manifest."""
+    sync(path)
+    return {"bytes": path.stat().st_size, "sha256": digest(path)}
+
+
+def verify(path: Path, expected: Seal) -> None:
+    if not path.is_file():
+        raise DamagedError(f"{path} is missing.")
+    if (size := path.stat().st_size) != expected["bytes"]:
+        raise DamagedError(f"{path} is damaged: it has {size:,} bytes, not {expected['bytes']:,}.")
+    if digest(path) != expected["sha256"]:
+        raise DamagedError(f"{path} is damaged: its checksum differs from the manifest's.")
+
+
+def partial_name(path: Path) -> Path:
+    """A fresh name beside `path` that no reader takes for finished work."""
+    return path.with_name(f".{path.name}{PARTIAL}{secrets.token_hex(4)}")
+
+
+def commit(partial: Path, path: Path) -> None:
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)
+
+
+def discard(folder: Path) -> None:
+    """Delete a folder so that a kill halfway leaves nothing under its name."""
+    shutil.rmtree(folder.rename(partial_name(folder)), ignore_errors=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    partial = partial_name(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        commit(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of folder, at the newest version that this release reads and writes."""
+
+    name: str
+    version: int
+
+    def write(self, folder: Path, content: dict[str, Any]) -> None:
+        manifest = {"format": self.name, "version": self.version, **content}
+        manifest["sha256"] = json_digest(manifest)
+        (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        sync(folder / MANIFEST)
+
+    def read(self, folder: Path) -> dict[str, Any]:
+        path = folder / MANIFEST
+        try:
+            manifest = json.loads(path.read_bytes())
+            name, version, checksum = manifest["format"], manifest["version"], manifest["sha256"]
+        except FileNotFoundError:
+            raise DamagedError(f"{path} is missing.") from None
+        except (ValueError, KeyError, TypeError):
+            raise DamagedError(f"{path} is damaged, or is not from txl_dist.") from None
+        del manifest["sha256"]
+        if checksum != json_digest(manifest):
+            raise DamagedError(f"{path} is damaged: it does not match its own checksum.")
+        if name != self.name:
+            raise UserError(f"{folder} holds a {name}, not a {self.name}.")
+        if version > self.version:
+            raise UserError(
+                f"{folder} has format version {version}, and this release reads up to "
+                f"{self.version}. Upgrade txl_dist."
+            )
+        if any(Path(file).name != file for file in manifest["files"]):
+            raise DamagedError(f"{path} lists a file outside its folder.")
+        return manifest
+
+    def holds(self, folder: Path) -> bool:
+        try:
+            return json.loads((folder / MANIFEST).read_bytes())["format"] == self.name
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+    @contextmanager
+    def create(self, out: Path, overwrite: bool = False) -> Iterator[Path]:
+        """A folder to fill, which becomes `out` only if the block ends well."""
+        out = out.resolve()
+        occupied = out.exists() and (not out.is_dir() or any(out.iterdir()))
+        if occupied and not self.holds(out):
+            raise UserError(f"{out} exists and is not a {self.name}. Choose another --out.")
+        if occupied and not overwrite:
+            raise UserError(f"{out} already holds a {self.name}. Pass --overwrite to replace it.")
+        partial = partial_name(out)
+        partial.mkdir(parents=True)
+        try:
+            yield partial
+            if occupied:
+                discard(out)
+            commit(partial, out)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
