@@ -1,0 +1,35 @@
+"""Relative attention: one function, several implementations.
+
+Shapes, here and in `model`:
+
+    B lanes    T queries    K keys (the queries are the last T)    H heads    D head width
+
+    score[i, j] = ((q_i + u) . k_j + (q_i + v_bias) . r[distance from i back to j]) / sqrt(D)
+
+Query i sees the keys from `first_key[i]` up to itself. Unfilled memory and the `same_length`
+window only move that first key, so no other mask exists.
+"""
+
+from torch import Tensor
+
+from txl_dist.attention.plain import plain_attention
+from txl_dist.attention.sdpa import sdpa_attention
+from txl_dist.attention.tiled import tiled_attention
+
+IMPLEMENTATIONS = {"plain": plain_attention, "tiled": tiled_attention, "sdpa": sdpa_attention}
+
+
+def attend(
+    q: Tensor,  # [B, H, T, D]
+    k: Tensor,  # [B, H, K, D]
+    v: Tensor,  # [B, H, K, D]
+    r: Tensor,  # [H, P, D], for distances P-1 down to 0; greater ones have no position term
+    u: Tensor,  # [H, D]
+    v_bias: Tensor,  # [H, D]
+    first_key: Tensor,  # [B, T], integers
+    dropout: float = 0.0,
+    implementation: str = "auto",
+) -> Tensor:  # [B, H, T, D]
+    if implementation == "auto":
+        implementation = "tiled" if q.is_cpu else "sdpa"
+    return IMPLEMENTATIONS[implementation](q, k, v, r, u, v_bias, first_key, dropout)

@@ -1,0 +1,97 @@
+"""Linear layers and dropout that take a faster road on a CPU, and torch's own elsewhere."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from txl_dist.attention.masks import DropoutMasks
+
+# Below this many multiplications, oneDNN's set-up costs more than it saves.
+ONEDNN_FROM = 1 << 24
+
+
+class Linear(nn.Module):
+    """As `nn.Linear`, but its weights stay unset until the model initialises or loads them."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if (
+            x.is_cpu
+            and x.dtype == self.weight.dtype == torch.float32
+            and x.numel() * self.weight.size(0) >= ONEDNN_FROM
+            and not torch.is_autocast_enabled("cpu")
+            and onednn_is_faster()
+        ):
+            return OneDnnLinear.apply(x, self.weight, self.bias)
+        return F.linear(x, self.weight, self.bias)
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """MKL, torch's default, leaves AVX-512 unused on AMD processors; oneDNN does not.
+
+    This is decided by the hardware and not by a timing, so that a restart decides the same.
+    """
+    cpu_info = Path("/proc/cpuinfo")
+    return (
+        torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and cpu_info.exists()
+        and "AuthenticAMD" in cpu_info.read_text()
+    )
+
+
+def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+
+
+class OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _times_transposed(x, weight, bias).detach()  # as a view, it could not be changed
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        rows, d_rows = x.flatten(0, -2).contiguous(), d_out.flatten(0, -2)
+        return (
+            _times_transposed(d_out, weight.T) if needs_x else None,
+            _times_transposed(d_rows.T, rows.T) if needs_weight else None,
+            d_rows.sum(0) if needs_bias else None,
+        )
+
+
+class Dropout(nn.Module):
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.rate):
+            return x
+        return _CpuDropout.apply(x, self.rate) if x.is_cpu else F.dropout(x, self.rate)
+
+
+class _CpuDropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
+        masks = DropoutMasks(rate)
+        keep = masks.keep(x.shape)
+        ctx.save_for_backward(keep)
+        ctx.scale = masks.scale
+        return keep.to(x.dtype).mul_(x).mul_(ctx.scale)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+        (keep,) = ctx.saved_tensors
+        return keep.to(d_out.dtype).mul_(d_out).mul_(ctx.scale), None
