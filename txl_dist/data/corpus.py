@@ -1,0 +1,119 @@
+"""A prepared corpus: tokens by offset, a vocabulary and a fingerprint. It hides the shards."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from txl_dist import files
+from txl_dist.data.shards import Chunk, map_shard
+from txl_dist.data.tokenizers import Tokenizer, load_tokenizer
+from txl_dist.errors import DamagedError, UserError
+
+CORPUS = files.Format("txl_dist corpus", version=1)
+OPEN_SHARDS = 512  # each holds a file descriptor, and the usual limit is 1,024
+
+
+class Tokens(ABC):
+    """A stream of token ids. Reads wrap around its end."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _chunk_at(self, offset: int) -> tuple[Chunk, int]:
+        """The chunk that holds `offset`, and the place within it."""
+
+    def read(self, offset: int, count: int) -> np.ndarray:
+        parts = [chunk.tokens[start:stop] for chunk, start, stop in self._spans(offset, count)]
+        return np.concatenate([np.empty(0, np.int64), *parts], dtype=np.int64)
+
+    def starts(self, offset: int, count: int) -> np.ndarray:
+        """For the same tokens as `read`, whether each is the first of a document."""
+        marks, done = np.zeros(count, bool), 0
+        for chunk, start, stop in self._spans(offset, count):
+            first, last = chunk.starts.searchsorted([start, stop])
+            marks[chunk.starts[first:last].astype(np.int64) - start + done] = True
+            done += stop - start
+        return marks
+
+    def _spans(self, offset: int, count: int) -> Iterator[tuple[Chunk, int, int]]:
+        while count > 0:
+            chunk, start = self._chunk_at(offset % len(self))
+            length = min(count, len(chunk.tokens) - start)
+            yield chunk, start, start + length
+            offset, count = offset + length, count - length
+
+
+class ArrayTokens(Tokens):
+    def __init__(self, tokens: np.ndarray, starts: np.ndarray | None = None) -> None:
+        self._chunk = Chunk(tokens, np.zeros(1, np.int64) if starts is None else starts)
+
+    def __len__(self) -> int:
+        return len(self._chunk.tokens)
+
+    def _chunk_at(self, offset: int) -> tuple[Chunk, int]:
+        return self._chunk, offset
+
+
+class Split(Tokens):
+    def __init__(self, corpus: "Corpus", description: dict[str, Any]) -> None:
+        self._corpus = corpus
+        self._length: int = description["tokens"]
+        self._shards: list[str] = description["shards"]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _chunk_at(self, offset: int) -> tuple[Chunk, int]:
+        shard, within_shard = divmod(offset, self._corpus.manifest["shard_tokens"])
+        chunk, within_chunk = divmod(within_shard, self._corpus.manifest["chunk_tokens"])
+        return self._corpus.shard(self._shards[shard])[chunk], within_chunk
+
+
+class Corpus:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser().absolute()
+        if not (self.folder / files.MANIFEST).is_file():
+            raise UserError(
+                f"There is no prepared corpus at {folder}. "
+                "Make one with: txl prepare YOUR_TEXT --out FOLDER"
+            )
+        self.manifest = CORPUS.read(self.folder)
+        self._verified: set[str] = set()
+        self._open: OrderedDict[str, list[Chunk]] = OrderedDict()
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for corpora with the same vocabulary and the same tokens in each split."""
+        return self.manifest["fingerprint"]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.folder, self.manifest["files"])
+
+    def split(self, name: str) -> Split:
+        if name not in self.manifest["splits"]:
+            raise UserError(
+                f"{self.folder} has no {name} split. Prepare it again with --{name} PATH."
+            )
+        return Split(self, self.manifest["splits"][name])
+
+    def shard(self, name: str) -> list[Chunk]:
+        """Checks a shard against the manifest the first time that it is used."""
+        if name not in self._open:
+            if name not in self._verified:
+                try:
+                    files.verify(self.folder / name, self.manifest["files"][name])
+                except DamagedError as error:
+                    raise DamagedError(f"{error} Copy or prepare the corpus again.") from None
+                self._verified.add(name)
+            if len(self._open) == OPEN_SHARDS:
+                self._open.popitem(last=False)
+            self._open[name] = map_shard(self.folder / name)
+        self._open.move_to_end(name)
+        return self._open[name]

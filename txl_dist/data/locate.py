@@ -1,0 +1,60 @@
+"""Opens what `data.path` names: a prepared folder, or the text that comes with Python."""
+
+import platform
+import sysconfig
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from txl_dist import console, files
+from txl_dist.data.corpus import CORPUS, Corpus
+from txl_dist.data.prepare import prepare
+from txl_dist.data.sources import Document
+from txl_dist.data.tokenizers import ByteTokenizer
+from txl_dist.data.vocabulary import FixedVocabulary
+from txl_dist.errors import UserError
+
+BUILTIN = "builtin:python"
+
+# Installed packages, generated tables, and parts that some distributions leave out.
+_LEFT_OUT = {"site-packages", "dist-packages", "encodings", "pydoc_data", "test", "tests"}
+_LEFT_OUT |= {"idlelib", "tkinter", "turtledemo", "lib2to3", "distutils", "ensurepip"}
+
+
+def open_corpus(path: str | None) -> Corpus:
+    if path is None:
+        raise UserError("data.path is not set. Point it at a folder made by `txl prepare`.")
+    return _python_corpus() if path == BUILTIN else Corpus(path)
+
+
+def absolute(path: str) -> str:
+    """`path` in a form that means the same from any working directory."""
+    return path if path == BUILTIN else str(Path(path).expanduser().absolute())
+
+
+def _python_corpus() -> Corpus:
+    folder = files.cache_folder() / f"python-{platform.python_version()}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not CORPUS.holds(folder):
+            console.say(f"Preparing the Python standard library's text in {folder}")
+            # Shuffled by name, so that the held-out end is a fair sample.
+            documents = sorted(_python_documents(), key=lambda doc: zlib.crc32(doc.name.encode()))
+            prepare({"train": documents}, FixedVocabulary(ByteTokenizer()), folder)
+    return Corpus(folder)
+
+
+def _python_documents() -> Iterator[Document]:
+    library = Path(sysconfig.get_path("stdlib"))
+    packages = (path for path in library.iterdir() if path.is_dir() and path.name not in _LEFT_OUT)
+    for path in [*library.glob("*.py"), *(p for pkg in packages for p in pkg.rglob("*.py"))]:
+        name = path.relative_to(library)
+        if _LEFT_OUT.isdisjoint(name.parts) and not path.name.startswith("_sysconfigdata"):
+            yield Document(str(name), [path.read_bytes()])
+    with suppress(ImportError):  # minimal builds of Python ship without them
+        from pydoc_data.topics import topics
+
+        yield from (Document(name, [topic.encode()]) for name, topic in topics.items())

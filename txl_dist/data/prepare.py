@@ -1,0 +1,102 @@
+"""Turns documents into a prepared corpus: tokenize, split, choose the vocabulary, write shards."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from txl_dist import files
+from txl_dist.data.corpus import CORPUS, Corpus
+from txl_dist.data.shards import Chunk, token_dtype, write_shard
+from txl_dist.data.sources import Document
+from txl_dist.data.spool import Spool, Stretch
+from txl_dist.data.vocabulary import VocabularyBuilder
+from txl_dist.errors import UserError
+
+CHUNK_TOKENS = 1 << 20
+CHUNKS_PER_SHARD = 16
+HELD_OUT_SHARE, HELD_OUT_AT_MOST = 0.05, 5_000_000  # each of valid and test, when they are cut
+
+
+def prepare(
+    splits: Mapping[str, Iterable[Document]],
+    vocabulary: VocabularyBuilder,
+    out: Path,
+    *,
+    overwrite: bool = False,
+) -> Corpus:
+    """`splits` has "train". If it has nothing else, valid and test are cut from its end."""
+    with CORPUS.create(out, overwrite) as folder, ExitStack() as spools:
+        stretches = {}
+        for name, documents in splits.items():
+            spool = spools.enter_context(Spool(vocabulary.dtype, folder))
+            tokenize(documents, vocabulary, spool)
+            stretches[name] = Stretch(spool, 0, spool.length)
+        if len(stretches) == 1:
+            stretches = _hold_out(stretches["train"])
+        for name, stretch in stretches.items():
+            if stretch.length < 2:
+                raise UserError(f"The {name} text has fewer than 2 tokens: nothing to predict.")
+        _write(folder, stretches, vocabulary)
+    return Corpus(out)
+
+
+def tokenize(documents: Iterable[Document], vocabulary: VocabularyBuilder, spool: Spool) -> None:
+    for document in documents:
+        spool.start_document()
+        for piece in vocabulary.kind.pieces(document.blocks, document.name, document.encoding):
+            spool.append(vocabulary.provisional_ids(vocabulary.scan(piece)))
+
+
+def _hold_out(whole: Stretch) -> dict[str, Stretch]:
+    each = max(min(int(whole.length * HELD_OUT_SHARE), HELD_OUT_AT_MOST), 2)
+    if whole.length < 3 * each:
+        raise UserError(f"The text has {whole.length} tokens, too few for train, valid and test.")
+    valid, test = whole.stop - 2 * each, whole.stop - each
+    return {
+        "train": whole._replace(stop=valid),
+        "valid": whole._replace(start=valid, stop=test),
+        "test": whole._replace(start=test),
+    }
+
+
+def _write(folder: Path, stretches: dict[str, Stretch], vocabulary: VocabularyBuilder) -> None:
+    training_ids = (chunk.tokens for chunk in stretches["train"].chunks(CHUNK_TOKENS))
+    tokenizer, final_ids = vocabulary.finish(training_ids)
+    final_ids = final_ids.astype(token_dtype(len(tokenizer)))
+    splits = {name: _write_split(folder, name, part, final_ids) for name, part in stretches.items()}
+    shards = [shard for split in splits.values() for shard in split["shards"]]
+    contents = {name: split["sha256"] for name, split in splits.items()}
+    manifest = {
+        "tokenizer": tokenizer.kind,
+        "vocab_size": len(tokenizer),
+        "fingerprint": files.json_digest([tokenizer.fingerprint, contents]),
+        "chunk_tokens": CHUNK_TOKENS,
+        "shard_tokens": CHUNK_TOKENS * CHUNKS_PER_SHARD,
+        "splits": splits,
+        "files": tokenizer.save(folder) | {shard: files.seal(folder / shard) for shard in shards},
+    }
+    CORPUS.write(folder, manifest)
+
+
+def _write_split(
+    folder: Path, name: str, stretch: Stretch, final_ids: np.ndarray
+) -> dict[str, Any]:
+    chunks = (
+        Chunk(final_ids[chunk.tokens], chunk.starts.astype(np.uint32))
+        for chunk in stretch.chunks(CHUNK_TOKENS)
+    )
+    shards: list[str] = []
+    # Of the tokens and not of the tars, so that a fingerprint outlives a library's upgrade.
+    content = hashlib.sha256()
+    while batch := list(islice(chunks, CHUNKS_PER_SHARD)):
+        shard = f"{name}-{len(shards):06d}.tar"
+        write_shard(folder / shard, batch, first_key=len(shards) * CHUNKS_PER_SHARD)
+        shards.append(shard)
+        for chunk in batch:
+            content.update(chunk.tokens.tobytes())
+    return {"tokens": stretch.length, "sha256": content.hexdigest(), "shards": shards}

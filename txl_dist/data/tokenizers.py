@@ -1,0 +1,162 @@
+"""Text to token ids and back. A tokenizer is saved as JSON beside whatever uses its ids."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import repeat
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from txl_dist import files, text
+from txl_dist.errors import UserError
+
+VOCAB_FILE = "vocab.json"
+LONGEST_WORD = 1 << 24
+
+
+class Tokenizer(ABC):
+    """Works on bytes throughout. For all but the byte tokenizer, those are clean UTF-8."""
+
+    kind: ClassVar[str]
+    metric: ClassVar[str]  # how its scores are usually quoted: "bpc" or "ppl"
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def encode(self, piece: bytes) -> np.ndarray: ...
+
+    @abstractmethod
+    def spell(self, token: int) -> bytes: ...
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON."""
+
+    @classmethod
+    def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+        """One document's raw blocks, as pieces that `encode` can take one at a time."""
+        return (block.encode() for block in text.decode(blocks, name, encoding))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return files.json_digest([self.kind, self.settings()])
+
+    def save(self, folder: Path) -> dict[str, files.Seal]:
+        (folder / VOCAB_FILE).write_text(json.dumps({"kind": self.kind, **self.settings()}))
+        return {VOCAB_FILE: files.seal(folder / VOCAB_FILE)}
+
+
+class ByteTokenizer(Tokenizer):
+    """Ids are byte values, unless `symbols` lists the bytes in use. `dropped` ones are skipped."""
+
+    kind, metric = "byte", "bpc"
+
+    def __init__(self, symbols: Sequence[int] = range(256), dropped: Sequence[int] = ()) -> None:
+        self.symbols, self.dropped = list(symbols), bytes(dropped)
+        self._ids = np.full(256, -1, np.int16)
+        self._ids[self.symbols] = np.arange(len(self.symbols))
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def encode(self, piece: bytes) -> np.ndarray:
+        values = np.frombuffer(piece.translate(None, self.dropped), np.uint8)
+        ids = self._ids[values]
+        if (ids < 0).any():
+            unknown = bytes(values[ids < 0][:1])
+            raise UserError(f"The text holds the byte {unknown!r}, which the vocabulary lacks.")
+        return ids
+
+    def spell(self, token: int) -> bytes:
+        return bytes([self.symbols[token]])
+
+    def settings(self) -> dict[str, Any]:
+        return {"symbols": self.symbols, "dropped": list(self.dropped)}
+
+    @classmethod
+    def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+        return iter(blocks)
+
+
+class WordTokenizer(Tokenizer):
+    """Words between whitespace, and `eos` after every line."""
+
+    kind, metric = "word", "ppl"
+
+    def __init__(
+        self, symbols: Sequence[str], eos: str = "<eos>", unk: str | None = "<unk>"
+    ) -> None:
+        self.symbols, self.eos, self.unk = list(symbols), eos, unk
+
+    @classmethod
+    def from_symbols(cls, symbols: Sequence[str]) -> "WordTokenizer":
+        """Takes the line end and the unknown word from among the usual spellings."""
+        eos = next((name for name in ("<eos>", "<S>") if name in symbols), "<eos>")
+        unk = next((name for name in ("<unk>", "<UNK>") if name in symbols), None)
+        return cls(symbols, eos, unk)
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {symbol: i for i, symbol in enumerate(self.symbols)}
+
+    @staticmethod
+    def split(piece: bytes, eos: str = "<eos>") -> list[str]:
+        return piece.decode().replace("\n", f" {eos} ").split()
+
+    def encode(self, piece: bytes) -> np.ndarray:
+        words = self.split(piece, self.eos)
+        unknown = -1 if self.unk is None else self.ids[self.unk]
+        ids = np.fromiter(map(self.ids.get, words, repeat(unknown)), np.int32, len(words))
+        if (ids < 0).any():
+            raise UserError(f"The vocabulary has neither {words[ids.argmin()]!r} nor <unk>.")
+        return ids
+
+    def spell(self, token: int) -> bytes:
+        symbol = self.symbols[token]
+        return b"\n" if symbol == self.eos else b" " + symbol.encode()
+
+    def settings(self) -> dict[str, Any]:
+        return {"symbols": self.symbols, "eos": self.eos, "unk": self.unk}
+
+    @classmethod
+    def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+        piece = b"\n"
+        for piece in between_words(text.decode(blocks, name, encoding), name):
+            yield piece
+        if not piece.endswith(b"\n"):
+            yield b"\n"
+
+
+def between_words(blocks: Iterable[str], name: str) -> Iterator[bytes]:
+    """The same text, cut only where a word ends and whitespace begins."""
+    last_word_end = re.compile(r".*\S(?=\s)", re.DOTALL)
+    held = ""
+    for block in blocks:
+        held += block
+        if whole := last_word_end.match(held):
+            yield whole[0].encode()
+            held = held[whole.end() :]
+        if len(held) > LONGEST_WORD:
+            raise UserError(
+                f"{name} runs for over {LONGEST_WORD:,} characters without a word ending. "
+                "Use --tokenizer byte."
+            )
+    if held:
+        yield held.encode()
+
+
+KINDS: dict[str, type[Tokenizer]] = {kind.kind: kind for kind in (ByteTokenizer, WordTokenizer)}
+
+
+def load_tokenizer(folder: Path, seals: dict[str, files.Seal]) -> Tokenizer:
+    files.verify(folder / VOCAB_FILE, seals[VOCAB_FILE])
+    settings = json.loads((folder / VOCAB_FILE).read_bytes())
+    return KINDS[settings.pop("kind")](**settings)
