@@ -1,0 +1,3 @@
+from txl_dist.cli import main
+
+raise SystemExit(main())

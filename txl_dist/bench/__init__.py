@@ -1,0 +1,1 @@
+"""Times this implementation beside others. docs/performance.md gives the method."""

@@ -1,0 +1,1 @@
+"""Models and training state on disk, by parameter name and by lane. Nothing is keyed by rank."""

@@ -1,0 +1,152 @@
+"""The folder that a checkpoint or an exported model is. docs/formats.md describes it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from txl_dist import files
+from txl_dist.config import Config, build_config, to_yaml
+from txl_dist.config.load import read_keys
+from txl_dist.data.tokenizers import Tokenizer, load_tokenizer
+from txl_dist.errors import DamagedError, RunError
+from txl_dist.model import Memory
+
+MODEL = files.Format("txl_dist model", version=1)
+CONFIG_FILE = "config.yaml"
+WEIGHTS, MOMENTS, MEMORY = "weights", ("exp_avg", "exp_avg_sq"), "memory"
+FILE_BYTES = 1 << 28  # about the most that a rank holds back before writing
+
+
+class TensorWriter:
+    """Writes one rank's tensors as `KIND-RANK-PART.safetensors`.
+
+    A failure waits for `finish`, since the caller is in the middle of collectives until then.
+    """
+
+    def __init__(self, folder: Path, kind: str, rank: int = 0) -> None:
+        self._folder, self._prefix = folder, f"{kind}-{rank:05d}"
+        self._held: dict[str, Tensor] = {}
+        self._seals: dict[str, files.Seal] = {}
+        self._failure: Exception | None = None
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        self._held[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        if sum(held.nbytes for held in self._held.values()) >= FILE_BYTES:
+            self._flush()
+
+    def finish(self) -> dict[str, files.Seal]:
+        self._flush()
+        if self._failure:
+            raise RunError(f"Could not write to {self._folder.parent}: {self._failure}.")
+        return self._seals
+
+    def _flush(self) -> None:
+        path = self._folder / f"{self._prefix}-{len(self._seals):03d}.safetensors"
+        if self._held and not self._failure:
+            try:
+                save_file(self._held, path)
+                path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private
+                self._seals[path.name] = files.seal(path)
+            except (OSError, SafetensorError) as error:
+                self._failure = error
+        self._held = {}
+
+
+def write_memory(writer: TensorWriter, lanes: range, memory: Memory) -> None:
+    for row, lane in enumerate(lanes):
+        writer.add(f"{lane}.rows", torch.stack([layer[row] for layer in memory.rows]))
+        writer.add(f"{lane}.filled", memory.filled[row])
+
+
+def describe(
+    folder: Path,
+    config: Config,
+    tokenizer: Tokenizer,
+    seals: dict[str, files.Seal],
+    training: dict[str, Any] | None = None,
+) -> None:
+    """Completes a folder of tensors with its config, its vocabulary and, last, its manifest."""
+    (folder / CONFIG_FILE).write_text(to_yaml(config))
+    seals = seals | tokenizer.save(folder) | {CONFIG_FILE: files.seal(folder / CONFIG_FILE)}
+    MODEL.write(folder, {"training": training, "files": dict(sorted(seals.items()))})
+
+
+class _Tensors(Mapping[str, Tensor]):
+    """Reads a tensor only when it is asked for."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._path_of = {}
+        for path in paths:
+            with _open(path) as file:
+                self._path_of |= dict.fromkeys(file.keys(), path)
+
+    def __getitem__(self, name: str) -> Tensor:
+        with _open(self._path_of[name]) as file:
+            return file.get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._path_of)
+
+    def __len__(self) -> int:
+        return len(self._path_of)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise DamagedError(f"{path} is damaged: {error}.") from None
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """A checkpoint or an exported model. Call `verify` before trusting its tensors."""
+
+    folder: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def at(cls, folder: Path) -> "SavedModel":
+        return cls(folder, MODEL.read(folder))
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """What a checkpoint knows beyond its tensors; empty for an exported model."""
+        return self.manifest["training"] or {}
+
+    @cached_property
+    def config(self) -> Config:
+        files.verify(self.folder / CONFIG_FILE, self.manifest["files"][CONFIG_FILE])
+        return build_config(read_keys(self.folder / CONFIG_FILE))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.folder, self.manifest["files"])
+
+    def verify(self, *, model_only: bool = False, share: slice = slice(None)) -> None:
+        for name, seal in list(self.manifest["files"].items())[share]:
+            if not (model_only and name.startswith((*MOMENTS, MEMORY))):
+                files.verify(self.folder / name, seal)
+
+    def tensors(self, kind: str) -> Mapping[str, Tensor]:
+        names = [name for name in self.manifest["files"] if name.startswith(f"{kind}-")]
+        return _Tensors([self.folder / name for name in names])
+
+    def memories(self, batches: list[range]) -> list[Memory]:
+        stored = self.tensors(MEMORY)
+
+        def memory(lanes: range) -> Memory:
+            rows = torch.stack([stored[f"{lane}.rows"] for lane in lanes], dim=1)
+            return Memory(tuple(rows), torch.stack([stored[f"{lane}.filled"] for lane in lanes]))
+
+        return [memory(lanes) for lanes in batches]

@@ -1,0 +1,114 @@
+"""A run's `checkpoints/` folder: which are there, which to trust, which to keep."""
+
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from txl_dist import console, files
+from txl_dist.checkpoint.format import SavedModel
+from txl_dist.cluster.group import Group
+from txl_dist.errors import DamagedError, RunError, UserError
+
+
+class CheckpointStore:
+    """Its methods that take a group must be called on every rank."""
+
+    def __init__(self, run_folder: Path) -> None:
+        self.folder = run_folder / "checkpoints"
+
+    def newest_first(self) -> list[Path]:
+        found = [p for p in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
+        return sorted(found, key=_step_of, reverse=True)
+
+    def newest_sound(self, group: Group, *, model_only: bool = False) -> SavedModel | None:
+        """Names each damaged checkpoint on the way. The ranks share the checking."""
+        candidates = group.on_leader(self.newest_first)
+        for folder in candidates:
+            try:
+                return open_verified(folder, group, model_only=model_only)
+            except DamagedError as error:
+                if folder == candidates[-1]:
+                    raise DamagedError(
+                        f"{error} No sound checkpoint is left in {self.folder}."
+                    ) from None
+                console.warn(f"{error} Using the checkpoint before {folder.name}.")
+        return None
+
+    def best(self) -> Path | None:
+        """The checkpoint with the lowest validation loss."""
+        losses = self._valid_losses()
+        return min(losses, key=losses.__getitem__, default=None)
+
+    def best_loss(self) -> float | None:
+        return min(self._valid_losses().values(), default=None)
+
+    def _valid_losses(self) -> dict[Path, float]:
+        losses = {}
+        for folder in self.newest_first():
+            with suppress(DamagedError):
+                losses[folder] = SavedModel.at(folder).training["valid_loss"]
+        return {folder: loss for folder, loss in losses.items() if loss is not None}
+
+    def tidy(self, resumed_step: int) -> None:
+        """Removes what killed saves left, and sets aside the damaged checkpoints passed over."""
+        for partial in self.folder.glob(f".*{files.PARTIAL}*"):
+            shutil.rmtree(partial, ignore_errors=True)
+        for folder in self.newest_first():
+            if _step_of(folder) > resumed_step:
+                folder.rename(folder.with_name(f"damaged-{folder.name}-{secrets.token_hex(2)}"))
+
+    @contextmanager
+    def create(self, step: int, group: Group) -> Iterator[Path]:
+        """A folder for all ranks to fill. One rename makes it a checkpoint."""
+        final = self.folder / f"step-{step:08d}"
+        partial = group.gather(files.partial_name(final))[0]
+        try:
+            group.on_leader(lambda: partial.mkdir(parents=True))
+            yield partial
+            group.on_leader(lambda: files.commit(partial, final))
+        except RunError as error:
+            if group.is_leader:
+                shutil.rmtree(partial, ignore_errors=True)
+            raise RunError(
+                f"Step {step} was not saved. {error} Earlier checkpoints are intact: "
+                "once that is mended, the same command resumes from the newest."
+            ) from None
+
+    def prune(self, keep: int) -> None:
+        best = self.best()
+        for folder in self.newest_first()[keep:]:
+            if folder != best:
+                files.discard(folder)
+
+
+def _step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def open_verified(folder: Path, group: Group, *, model_only: bool) -> SavedModel:
+    with group.together():
+        saved = SavedModel.at(folder)
+        saved.verify(model_only=model_only, share=slice(group.rank, None, group.size))
+    return saved
+
+
+def open_model(path: str | Path, group: Group | None = None, *, best: bool = False) -> SavedModel:
+    """`path` is a run folder (for its newest or best checkpoint), a checkpoint or an export."""
+    folder, group = Path(path).expanduser(), group or Group()
+    store = CheckpointStore(folder)
+    if best:
+        chosen = group.on_leader(store.best)
+        if chosen is None:
+            raise UserError(f"{path} is not a run with a validated checkpoint (see eval.every).")
+        return open_verified(chosen, group, model_only=True)
+    if group.on_leader((folder / files.MANIFEST).is_file):
+        return open_verified(folder, group, model_only=True)
+    if saved := store.newest_sound(group, model_only=True):
+        return saved
+    raise UserError(
+        f"There is no model at {path}. Name a run folder that has a checkpoint, "
+        "a checkpoint or an exported folder."
+    )

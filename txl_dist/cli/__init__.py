@@ -1,0 +1,68 @@
+"""The `txl` command. Each file here is one command: it parses, calls and prints.
+
+Commands import torch only once they run, so that `--help` and mistakes are answered at once.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from txl_dist import console
+from txl_dist.cli.ranks import report_once
+from txl_dist.errors import TxlError, UserError, did_you_mean, explain_os_error
+
+# Each command's module in this package.
+COMMANDS = {
+    "train": "train",
+    "prepare": "prepare",
+    "eval": "evaluate",
+    "bench": "bench",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except TxlError as error:
+        return report_once(error)
+    except BrokenPipeError:  # as in `txl generate | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        return report_once(explain_os_error(error))
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        console.result(_overview())
+        return 0
+    name, *arguments = argv
+    if name not in COMMANDS:
+        raise UserError(f"There is no command '{name}'. {did_you_mean(name, COMMANDS)}")
+    command = import_module(f"{__name__}.{COMMANDS[name]}")
+    parser = _Parser(
+        prog=f"txl {name}",
+        description=command.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    command.add_arguments(parser)
+    return command.run(parser.parse_intermixed_args(arguments)) or 0
+
+
+def _overview() -> str:
+    lines = ["usage: txl COMMAND ...", "", "Train and use Transformer-XL language models.", ""]
+    for name, module in COMMANDS.items():
+        summary = (import_module(f"{__name__}.{module}").__doc__ or "").partition("\n")[0]
+        lines.append(f"  {name:<10} {summary}")
+    return "\n".join([*lines, "", "txl COMMAND --help describes each."])

@@ -1,0 +1,71 @@
+"""Arguments that several commands share."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+from txl_dist import console
+from txl_dist.config import Config, override
+from txl_dist.errors import UserError
+
+
+def whole_number(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isascii() and text.isdigit() and least <= int(text) < 2**63):
+            raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {least} up")
+        return int(text)
+
+    return parse
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        metavar="[CONFIG] key=value",
+        help="a preset's name or a YAML file (default: demo), then keys to override",
+    )
+
+
+def split_config(settings: list[str]) -> tuple[str | None, list[str]]:
+    if settings and ("=" not in settings[0] or _is_yaml_path(settings[0])):
+        return settings[0], settings[1:]
+    return None, settings
+
+
+def _is_yaml_path(text: str) -> bool:
+    return "/" in text.partition("=")[0] and text.endswith((".yaml", ".yml"))
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint or an export")
+    parser.add_argument(
+        "overrides", nargs="*", default=[], metavar="eval.key=value", help="see docs/config.md"
+    )
+    parser.add_argument(
+        "--best", action="store_true", help="a run's best checkpoint instead of its newest"
+    )
+
+
+def add_local_rank(parser: argparse.ArgumentParser) -> None:
+    """The deepspeed launcher adds this flag. The environment says the same."""
+    parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
+
+
+def with_eval_overrides(config: Config, overrides: list[str]) -> Config:
+    changed = override(config, overrides)
+    for text in overrides:
+        if not text.startswith(("eval.", "model.attention=")):
+            raise UserError(f"'{text}' cannot change a trained model. Only eval.* keys apply here.")
+    return changed
+
+
+def print_json(values: dict[str, Any]) -> None:
+    """One object on one line. JSON has no infinity or NaN, so those become null."""
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in values.items()
+    }
+    console.result(json.dumps(finite))

@@ -1,0 +1,54 @@
+"""Makes a command that runs as several ranks fail like one process."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from txl_dist import console
+from txl_dist.cluster.identity import who_am_i
+from txl_dist.errors import RunError, TxlError
+
+if TYPE_CHECKING:
+    from txl_dist.cluster.group import Group
+
+_tried_to_join = False
+
+
+@contextmanager
+def ranks(timeout_s: float = 300, problem: TxlError | None = None) -> Iterator["Group"]:
+    import torch
+
+    from txl_dist.cluster.group import join
+
+    global _tried_to_join
+    _tried_to_join = True
+    try:
+        with join(who_am_i(), timeout_s, problem) as group:
+            yield group
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"Out of memory ({str(error).partition('. GPU')[0]}). Lower train.micro_batch_size "
+            "or eval.lanes, raise engine.zero_stage, or set model.activation_checkpointing=true."
+        ) from None
+    except RuntimeError:
+        if who_am_i().size > 1:
+            # If a peer's death broke a collective, the heartbeat is about to say so plainly.
+            time.sleep(2)
+        raise
+
+
+def report_once(error: TxlError) -> int:
+    """Prints the error and returns the exit status.
+
+    A rank that fails before it has met the others still meets them, to bring them the error:
+    otherwise each would print it, or those that did not fail would wait.
+    """
+    with suppress(TxlError):
+        if not _tried_to_join and who_am_i().size > 1:
+            with ranks(timeout_s=60, problem=error):
+                pass
+    sys.stdout.flush()
+    console.say(f"error: {error}", even_if_muted=True)
+    return error.exit_status

@@ -1,0 +1,134 @@
+"""The job's ranks, and the few ways in which they agree with each other."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import astuple, dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from txl_dist import console
+from txl_dist.cluster.heartbeat import Heartbeat
+from txl_dist.cluster.identity import Identity
+from txl_dist.cluster.rendezvous import choose_device, share_cores, start_process_group
+from txl_dist.errors import TxlError, UserError, explain_os_error
+
+T = TypeVar("T")
+
+# Ranks may wait long for one that validates or writes. Noticing a death is the heartbeat's job.
+PATIENCE = timedelta(days=7)
+
+
+@dataclass
+class Wishes:
+    """What any one rank asks for, all do."""
+
+    stop: bool = False
+    save: bool = False
+
+
+class Group:
+    """As constructed, this process alone. `join` gives the real one.
+
+    It speaks over gloo even on GPUs, so agreeing never waits for a device.
+    """
+
+    def __init__(self, identity: Identity | None = None) -> None:
+        identity = identity or Identity()
+        self.rank, self.size = identity.rank, identity.size
+        self.device = choose_device(identity)
+        self.ranks_on_host = 1
+        self._hosts: Any = None
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self._hosts)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[Wishes]:
+        """A block in which any rank's error becomes every rank's, so that none is left waiting.
+
+        A rank that fails skips the rest of the block, so the block must hold no collective.
+        """
+        wishes, problem = Wishes(), None
+        try:
+            yield wishes
+        except TxlError as error:
+            problem = error
+        except OSError as error:
+            problem = explain_os_error(error)
+        votes = torch.tensor([problem is not None, *astuple(wishes)], dtype=torch.int32)
+        if self.size > 1:
+            dist.all_reduce(votes, dist.ReduceOp.MAX, self._hosts)
+        failed, wishes.stop, wishes.save = map(bool, votes.tolist())
+        if failed:
+            raise next(error for error in self.gather(problem) if error is not None)
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0, and gives every rank its result or its error."""
+        with self.together():
+            result: Any = work() if self.is_leader else None
+        return self.gather(result)[0]
+
+
+@contextmanager
+def join(
+    identity: Identity, timeout_s: float = 300, problem: TxlError | None = None
+) -> Iterator[Group]:
+    """Meets the other ranks. A `problem` that any of them brings is raised on all.
+
+    When a `TxlError` leaves the block, rank 0 reports it before any rank can exit: a launcher
+    kills the rest as soon as one does.
+    """
+    group, timeout = Group(identity), timedelta(seconds=timeout_s)
+    start_process_group(identity, group.device, timeout)
+    if not group.is_leader:
+        console.mute()
+    heartbeat = None
+    if group.size > 1:
+        group._hosts = dist.new_group(backend="gloo", timeout=PATIENCE)
+        heartbeat = Heartbeat(timeout)
+        heartbeat.start()
+    try:
+        with group.together():
+            if problem:
+                raise problem
+        _share_machines(group)
+        yield group
+    except TxlError as error:
+        console.say(f"error: {error}")
+        _leave(heartbeat)
+        raise SystemExit(error.exit_status) from None
+    _leave(heartbeat)
+
+
+def _leave(heartbeat: Heartbeat | None) -> None:
+    if heartbeat:
+        heartbeat.finish()
+    dist.destroy_process_group()
+
+
+def _share_machines(group: Group) -> None:
+    host = socket.gethostname()
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    on_gpu = group.device.type == "cuda"
+    gpu = str(torch.cuda.get_device_properties(group.device).uuid) if on_gpu else None
+    places = group.gather((host, cores, gpu))
+    gpus = [(name, uuid) for name, _, uuid in places if uuid]
+    if len(set(gpus)) < len(gpus):
+        raise UserError(f"{len(gpus)} ranks share {len(set(gpus))} GPUs. Start one rank per GPU.")
+    if 0 < len(gpus) < group.size:
+        raise UserError(f"Only {len(gpus)} of the {group.size} ranks see a GPU. Check each node.")
+    group.ranks_on_host = sum(place[0] == host for place in places)
+    share_cores(sum(place[:2] == (host, cores) for place in places))

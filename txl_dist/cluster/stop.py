@@ -1,0 +1,61 @@
+"""The wish to save and leave: a signal to this process, or its launcher's death.
+
+A handler only takes note. The training loop asks between steps, where all ranks decide together.
+"""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+import psutil
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._reason: str | None = None
+        self._launchers: list[psutil.Process] = []
+        self._first_interrupt: float | None = None
+
+    def listen(self) -> None:
+        for number in SIGNALS:
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                signal.signal(number, self._on_signal)
+
+    def watch_launcher(self) -> None:
+        """`deepspeed` is two processes, and a signal to the outer one orphans the rest."""
+        with suppress(psutil.Error):
+            parent = psutil.Process(os.getppid())
+            self._launchers = [parent]
+            if "deepspeed.launcher.launch" in parent.cmdline():
+                self._launchers.append(psutil.Process(parent.ppid()))
+
+    def ask(self, reason: str) -> None:
+        self._reason = self._reason or reason
+
+    @property
+    def reason(self) -> str | None:
+        if self._reason is None and not all(map(_is_alive, self._launchers)):
+            self.ask("the launcher's exit")
+        return self._reason
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self.ask(signal.Signals(number).name)
+        if number == signal.SIGINT:
+            # Ctrl-C again means now. Launchers echo the first one, but within a moment.
+            self._first_interrupt = self._first_interrupt or time.monotonic()
+            if time.monotonic() - self._first_interrupt > 1:
+                os._exit(128 + number)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+STOP = StopRequest()  # signals belong to the process, so there is one

@@ -1,0 +1,130 @@
+"""Scores a text: its first token is context, and every other is scored exactly once.
+
+`eval.lanes` cuts the text into pieces, which the ranks share. A piece is read from far enough
+before its start that the cut changes no score.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from txl_dist import console
+from txl_dist.cluster.group import Group
+from txl_dist.config import EvalConfig
+from txl_dist.data.corpus import Tokens
+from txl_dist.errors import UserError
+from txl_dist.inference.stream import CHUNK, Stream
+from txl_dist.model import TransformerXL
+
+LANES_AT_ONCE = 16
+TOKENS_AT_ONCE = 4096  # over all lanes; this bounds the softmax's memory
+
+
+def perplexity(nats: float) -> float:
+    return math.exp(nats) if nats < 700 else math.inf
+
+
+def in_metric(nats: float, metric: str) -> float:
+    """A mean loss as "bpc" or "ppl"."""
+    return nats / math.log(2) if metric == "bpc" else perplexity(nats)
+
+
+@dataclass(frozen=True)
+class Score:
+    tokens: int
+    nats: float  # in all
+    seconds: float
+
+    @property
+    def loss(self) -> float:
+        return self.nats / self.tokens
+
+    @property
+    def bpc(self) -> float:
+        return in_metric(self.loss, "bpc")
+
+    @property
+    def ppl(self) -> float:
+        return in_metric(self.loss, "ppl")
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.tokens / self.seconds
+
+
+class _Piece(NamedTuple):
+    """Offsets of inputs: each is scored on the token that follows it."""
+
+    warm_up: int
+    start: int
+    stop: int
+
+
+# Receives the offset of a run of scored tokens, and their losses. Runs come in any order.
+Recorder = Callable[[int, np.ndarray], None]
+
+
+def evaluate(
+    model: TransformerXL,
+    text: Tokens,
+    settings: EvalConfig,
+    group: Group | None = None,
+    *,
+    limit: int | None = None,
+    record: Recorder | None = None,
+    interrupted: Callable[[], bool] = lambda: False,
+) -> Score | None:
+    """Scores up to `limit` tokens. The result is None only if a rank was `interrupted`."""
+    group = group or Group()
+    if len(text) < 2:
+        raise UserError("The text has fewer than 2 tokens, so there is nothing to score.")
+    scored = min(len(text) - 1, limit or len(text))
+    pieces = _cut(scored, settings, model.config.n_layer)[group.rank :: group.size]
+    nats, started = 0.0, time.perf_counter()
+    total = sum(piece.stop - piece.start for piece in pieces)
+    with group.together() as wishes, console.progress("scoring", total) as bar:
+        for offset, losses in _losses(model, text, settings, pieces):
+            nats += float(losses.sum(dtype=np.float64))
+            if record:
+                record(offset, losses)
+            bar.advance(len(losses))
+            if interrupted():
+                wishes.stop = True
+                break
+    if wishes.stop:
+        return None
+    return Score(scored, math.fsum(group.gather(nats)), time.perf_counter() - started)
+
+
+def _cut(scored: int, settings: EvalConfig, n_layer: int) -> list[_Piece]:
+    assert settings.tgt_len is not None and settings.mem_len is not None
+    tgt_len, lanes = settings.tgt_len, settings.lanes
+    segments = math.ceil(scored / tgt_len)
+    reach = n_layer * math.ceil(settings.mem_len / tgt_len) * tgt_len
+    cuts = sorted({min(lane * segments // lanes * tgt_len, scored) for lane in range(lanes + 1)})
+    return [_Piece(max(start - reach, 0), start, stop) for start, stop in pairwise(cuts)]
+
+
+@torch.inference_mode()
+def _losses(
+    model: TransformerXL, text: Tokens, settings: EvalConfig, pieces: list[_Piece]
+) -> Iterator[tuple[int, np.ndarray]]:
+    for first in range(0, len(pieces), LANES_AT_ONCE):
+        batch = pieces[first : first + LANES_AT_ONCE]
+        stream = Stream(model, settings, len(batch))
+        longest = max(piece.stop - piece.warm_up for piece in batch)
+        step = min(CHUNK, TOKENS_AT_ONCE // len(batch))
+        for done in range(0, longest, step):
+            length = min(step, longest - done)
+            offsets = [piece.warm_up + done for piece in batch]
+            ids = torch.from_numpy(np.stack([text.read(at, length + 1) for at in offsets]))
+            losses = model.softmax(stream.read(ids[:, :-1]), ids[:, 1:]).cpu().numpy()
+            for piece, at, row in zip(batch, offsets, losses, strict=True):
+                skip = max(piece.start - at, 0)
+                yield at + skip + 1, row[skip : max(piece.stop - at, 0)]

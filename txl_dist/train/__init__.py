@@ -1,0 +1,1 @@
+"""Training: the loop, and the engines, schedule, saves and logs that it sequences."""

@@ -1,0 +1,46 @@
+"""Decides whether saved state suits a config and a corpus."""
+
+from typing import Any
+
+from txl_dist import console
+from txl_dist.checkpoint.format import SavedModel
+from txl_dist.config import Config
+from txl_dist.data.corpus import Corpus
+from txl_dist.errors import UserError
+
+
+def check_resume(saved: SavedModel, config: Config, corpus: Corpus) -> None:
+    """Refuses what would make the weights or the memory meaningless, and reports other changes."""
+    fixed = _changes(_shape(saved.config), _shape(config))
+    fixed += _changes(*({"train.batch_size": c.train.batch_size} for c in (saved.config, config)))
+    if saved.training["corpus_fingerprint"] != corpus.fingerprint:
+        fixed.append(f"the corpus at {config.data.path} is not the one that it was trained on")
+    if fixed:
+        raise UserError(
+            f"{config.run.dir} cannot be resumed: {'; '.join(fixed)}. Undo that, or choose "
+            "another run.dir (run.init_from starts a new run from these weights)."
+        )
+    for change in _changes(saved.config.flat(), config.flat()):
+        console.say(f"Changed since the checkpoint: {change}")
+
+
+def check_initial(saved: SavedModel, config: Config, corpus: Corpus) -> None:
+    source = config.run.init_from
+    if saved.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
+        raise UserError(
+            f"The model at {source} and the corpus at {config.data.path} have different "
+            f"vocabularies. Prepare the text with: txl prepare ... --vocab {source}"
+        )
+    if changes := _changes(_shape(saved.config), _shape(config)):
+        raise UserError(
+            f"The model at {source} has another shape: {'; '.join(changes)}. "
+            "Leave those keys as the model has them."
+        )
+
+
+def _shape(config: Config) -> dict[str, Any]:
+    return {f"model.{key}": value for key, value in config.model.shape().items()}
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [f"{key} was {before[key]}, now {now[key]}" for key in now if before[key] != now[key]]

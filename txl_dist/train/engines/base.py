@@ -1,0 +1,171 @@
+"""What every engine offers."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from txl_dist.checkpoint.format import MOMENTS, WEIGHTS
+from txl_dist.config import EngineConfig, OptimConfig
+from txl_dist.model import Memory, TransformerXL
+
+FIRST_LOSS_SCALE_POWER = 16
+LOSS_SCALE_WINDOW = 1000  # the scale doubles after this many steps without an overflow
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    engine: EngineConfig
+    optim: OptimConfig
+    device: torch.device
+    precision: str  # never "auto"
+    micro_batch_size: int
+    micro_batches: int  # on each rank, in each update
+    deepspeed_extras: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Counters:
+    """An engine's state apart from its tensors."""
+
+    updates: int = 0  # Adam's step count
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    loss_scale: float | None = None  # in fp16 only
+    steps_since_overflow: int = 0
+
+
+class MicroBatch(NamedTuple):
+    tokens: Tensor  # [B, T + 1], in host memory: the inputs, and one more for the last target
+
+
+class Objective(nn.Module):
+    """A micro-batch's mean loss and its next memory. This is the module that engines wrap."""
+
+    def __init__(self, model: TransformerXL, autocast: torch.dtype | None = None) -> None:
+        super().__init__()
+        self.model, self.autocast = model, autocast
+
+    def forward(self, batch: MicroBatch, memory: Memory) -> tuple[Tensor, Memory]:
+        device = memory.filled.device.type
+        with torch.autocast(device, self.autocast, enabled=self.autocast is not None):
+            nll, memory = self.model(batch.tokens[:, :-1], batch.tokens[:, 1:], memory)
+        return nll.mean(), memory
+
+
+class Engine(ABC):
+    """An update is `micro_batches` calls of `accumulate`, then one of `step`."""
+
+    adam: torch.optim.Optimizer  # over this rank's share of the fp32 weights
+
+    def __init__(self, model: TransformerXL, setup: EngineSetup) -> None:
+        self.model, self.setup = model, setup
+        self.parameters = dict(model.named_parameters())
+        self.counters = Counters()
+        if setup.precision == "fp16":
+            self.counters.loss_scale = 2.0**FIRST_LOSS_SCALE_POWER
+        self._accumulated = 0
+
+    def accumulate(self, batch: MicroBatch, memory: Memory) -> tuple[Tensor, Memory]:
+        """Forward and backward. Returns the loss, still on the device, and the next memory."""
+        return self._accumulate(batch, memory, weight=1.0)
+
+    def step(self, lr: float) -> float:
+        """Clips and updates, and returns the gradient's norm before clipping.
+
+        If that is not finite, every rank has skipped the update.
+        """
+        assert self._accumulated == self.setup.micro_batches
+        self._accumulated = 0
+        for group in self.adam.param_groups:
+            group["lr"] = lr
+        norm, counters = self._step(), self.counters
+        if math.isfinite(norm):
+            counters.updates += 1
+            counters.skipped_in_a_row = 0
+            counters.steps_since_overflow += 1
+        else:
+            counters.skipped += 1
+            counters.skipped_in_a_row += 1
+            counters.steps_since_overflow = 0
+        return norm
+
+    def tensors(self, kind: str) -> Mapping[str, Tensor]:
+        """The whole fp32 weights, or one of Adam's moments. Each look-up is a collective."""
+        return _Gathered(self.parameters, lambda parameter: self._gather(parameter, kind))
+
+    def restore(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
+        """The reverse of `tensors`. For the weights, the model must have been built from them."""
+        assert kind in (WEIGHTS, *MOMENTS)
+        for name, parameter in self.parameters.items():
+            self._scatter(parameter, kind, tensors[name])
+
+    def restore_counters(self, counters: Counters) -> None:
+        # A run may move into or out of fp16.
+        scale = self.counters.loss_scale and (counters.loss_scale or self.counters.loss_scale)
+        self.counters = Counters(**vars(counters) | {"loss_scale": scale})
+        for state in self.adam.state.values():
+            state["step"].fill_(counters.updates)
+
+    def _accumulate(
+        self, batch: MicroBatch, memory: Memory, weight: float
+    ) -> tuple[Tensor, Memory]:
+        self._accumulated += 1
+        last = self._accumulated == self.setup.micro_batches
+        loss, memory = self._forward_and_backward(batch, memory, weight, last)
+        return loss.detach(), memory
+
+    def _prime(self) -> None:
+        """Takes a step that changes nothing, since Adam's state exists only after one."""
+        fresh = Counters(**vars(self.counters))
+        batch = MicroBatch(torch.zeros(1, 2, dtype=torch.long))
+        memory = self.model.empty_memory(1, 1)
+        memory = memory.to(self.setup.device, memory.rows[0].dtype)
+        for _ in range(self.setup.micro_batches):
+            self._accumulate(batch, memory, weight=0.0)
+        self.step(lr=0.0)
+        for state in self.adam.state.values():
+            for moment in MOMENTS:
+                state[moment].zero_()  # weight decay has touched them
+        self.restore_counters(fresh)
+
+    @abstractmethod
+    def _forward_and_backward(
+        self, batch: MicroBatch, memory: Memory, weight: float, last: bool
+    ) -> tuple[Tensor, Memory]: ...
+
+    @abstractmethod
+    def _step(self) -> float: ...
+
+    @abstractmethod
+    def _gather(self, parameter: nn.Parameter, kind: str) -> Tensor: ...
+
+    @abstractmethod
+    def _scatter(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None: ...
+
+
+def adam_for(optim: OptimConfig) -> tuple[type[torch.optim.Adam], dict[str, Any]]:
+    """torch's fused Adam needs no compiler, unlike DeepSpeed's, and runs on CPUs too."""
+    settings = {"lr": optim.lr, "betas": (optim.beta1, optim.beta2), "eps": optim.eps}
+    kind = torch.optim.AdamW if optim.name == "adamw" else torch.optim.Adam
+    return kind, settings | {"weight_decay": optim.weight_decay, "fused": True}
+
+
+class _Gathered(Mapping[str, Tensor]):
+    def __init__(
+        self, parameters: dict[str, nn.Parameter], gather: Callable[[nn.Parameter], Tensor]
+    ) -> None:
+        self._parameters, self._gather = parameters, gather
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._gather(self._parameters[name]).detach()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parameters)
+
+    def __len__(self) -> int:
+        return len(self._parameters)

@@ -1,0 +1,107 @@
+"""The DeepSpeed dict, derived from the config and merged with a user's own JSON."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from txl_dist.errors import UserError
+from txl_dist.text import read_text
+from txl_dist.train.engines.base import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW, EngineSetup
+
+LARGEST_BUCKET = 50_000_000  # elements; DeepSpeed's default would reserve gigabytes
+
+# Settings that the trainer owns outright, and the config keys that replace them.
+_RESERVED = {
+    "optimizer": "optim.name",
+    "scheduler": "optim.schedule",
+    "amp": "engine.precision",
+    "bfloat16": "engine.precision",
+    "torch_autocast": "engine.precision",
+}
+
+
+def read_extras(path: Path) -> dict[str, Any]:
+    try:
+        extras = json.loads(read_text(path, mend="Save it as UTF-8."))
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(extras, dict):
+        raise UserError(f"{path} must hold one JSON object of DeepSpeed settings.")
+    return extras
+
+
+def deepspeed_config(setup: EngineSetup, ranks: int, parameters: int) -> dict[str, Any]:
+    extras = _flatten(setup.deepspeed_extras)
+    derived = _derived(setup, ranks)
+    for name, value in extras.items():
+        if (section := name.partition(".")[0]) in _RESERVED:
+            raise UserError(
+                f"--deepspeed_config sets {section}, which conflicts with {_RESERVED[section]}. "
+                "Remove it and use the config keys."
+            )
+        if name in derived and value != derived[name][0]:
+            raise UserError(
+                f"--deepspeed_config sets {name} to {json.dumps(value)}, but {derived[name][1]} "
+                f"makes it {json.dumps(derived[name][0])}. Remove it, or make the two agree."
+            )
+    settings = _defaults(parameters) | extras | {name: pair[0] for name, pair in derived.items()}
+    if setup.engine.zero_stage == 0:  # AutocastEngine does both itself
+        settings |= {"gradient_clipping": 0.0, "bf16.enabled": False, "fp16.enabled": False}
+    return _nest(settings)
+
+
+def _derived(setup: EngineSetup, ranks: int) -> dict[str, tuple[Any, str]]:
+    """Each setting with the config key that decides it."""
+    engine, size, count = setup.engine, setup.micro_batch_size, setup.micro_batches
+    optimizer_device = "none" if engine.offload == "none" else "cpu"
+    weights_device = "cpu" if engine.offload == "all" else "none"
+    return {
+        "train_batch_size": (size * count * ranks, "train.batch_size"),
+        "train_micro_batch_size_per_gpu": (size, "train.micro_batch_size"),
+        "gradient_accumulation_steps": (count, "train.micro_batch_size"),
+        "gradient_clipping": (setup.optim.clip, "optim.clip"),
+        "bf16.enabled": (setup.precision == "bf16", "engine.precision"),
+        "fp16.enabled": (setup.precision == "fp16", "engine.precision"),
+        "communication_data_type": (engine.reduce_dtype, "engine.reduce_dtype"),
+        "zero_optimization.stage": (engine.zero_stage, "engine.zero_stage"),
+        "zero_optimization.offload_optimizer.device": (optimizer_device, "engine.offload"),
+        "zero_optimization.offload_param.device": (weights_device, "engine.offload"),
+    }
+
+
+def _defaults(parameters: int) -> dict[str, Any]:
+    bucket = min(parameters + 1024, LARGEST_BUCKET)
+    return {
+        "zero_force_ds_cpu_optimizer": False,
+        "timers.throughput.enabled": False,  # its timer waits for the GPU at every step
+        "bf16.check_grad_overflow": True,
+        "fp16.initial_scale_power": FIRST_LOSS_SCALE_POWER,
+        "fp16.loss_scale_window": LOSS_SCALE_WINDOW,
+        "fp16.hysteresis": 1,
+        "zero_optimization.reduce_bucket_size": bucket,
+        "zero_optimization.allgather_bucket_size": LARGEST_BUCKET,
+    }
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """By dotted name. "auto", as other trainers' files say it, leaves a setting to us."""
+    flat = {}
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            flat |= _flatten(value, f"{prefix}{name}.")
+        elif value != "auto":
+            flat[prefix + name] = value
+    return flat
+
+
+def _nest(flat: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for name, value in flat.items():
+        *sections, key = name.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        if not isinstance(branch, dict) or isinstance(branch.get(key), dict):
+            raise UserError(f"--deepspeed_config: {name.partition('.')[0]} must be an object.")
+        branch[key] = value
+    return tree

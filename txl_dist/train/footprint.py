@@ -1,0 +1,95 @@
+"""Estimates a rank's memory, to choose the micro-batch. docs/performance.md checks the estimate."""
+
+from dataclasses import astuple, dataclass
+
+import psutil
+import torch
+
+from txl_dist.config import Config
+from txl_dist.data.lanes import divisors
+from txl_dist.model.counts import count_parameters
+
+USABLE_SHARE = 0.85  # the rest is for fragmentation, the runtime and the estimate's own error
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on one rank."""
+
+    weights: float  # with their gradients
+    optimizer: float
+    activations: float
+    recurrent_memory: float
+
+    @property
+    def total(self) -> float:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class Placement:
+    ranks: int
+    precision: str
+    on_gpu: bool
+
+
+def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footprint:
+    model, stage = config.model, config.engine.zero_stage
+    parameters = count_parameters(model)
+    compute = 4 if place.precision == "fp32" else 2
+    autocast = stage == 0 or config.engine.name == "fairscale"
+    stored = 4 if autocast else compute
+
+    weights = stored * parameters / (place.ranks if stage == 3 else 1)
+    gradients = stored * parameters / (place.ranks if stage >= 2 else 1)
+    # Adam's moments; ZeRO adds a master copy and, during the update, a flat fp32 gradient.
+    optimizer = (8 if autocast else 16) * parameters / (place.ranks if stage else 1)
+    if place.on_gpu and config.engine.offload != "none":
+        optimizer = 0
+    if place.on_gpu and config.engine.offload == "all":
+        weights = 0
+
+    lanes = config.train.batch_size // place.ranks
+    memory_per_lane = stored * model.n_layer * config.train.mem_len * model.d_model
+    # Autocast also holds 16-bit copies of the weights, and an fp32 residual stream.
+    casts = compute * parameters if stored > compute else 0
+    activations = micro_batch_size * _activations_per_lane(config, place, compute, stored)
+    return Footprint(weights + gradients + casts, optimizer, activations, lanes * memory_per_lane)
+
+
+def _activations_per_lane(config: Config, place: Placement, compute: int, stored: int) -> float:
+    model, T = config.model, config.train.tgt_len
+    K, d_heads = config.train.mem_len + T, model.n_head * model.d_head
+    tiled = model.attention == "tiled" or (model.attention == "auto" and not place.on_gpu)
+    # Bytes kept for each score, and needed only while one layer runs.
+    kept, passing = (4 * (K - T / 2 + 32) / K, 0) if tiled else (compute, 4 * compute)
+    if model.attention == "plain":
+        kept = 4 + 2 * compute + 1
+    scores = model.n_head * T * K
+    attention = (4 if tiled else compute) * (3 * T + 2 * K) * d_heads + kept * scores
+    rows = T * (4 * stored * model.d_model + compute * model.d_inner)
+    masks = T * (2 * model.d_model + model.d_inner) if model.dropout else 0
+    layer = attention + rows + masks
+
+    layers = model.n_layer * layer
+    if model.activation_checkpointing:
+        layers = model.n_layer * stored * T * model.d_model + layer
+    # Logits, log-probabilities and a gradient, in fp32. About a tenth of words are in a tail.
+    head, *tails = map(len, model.cluster_ranges)
+    softmax = 12 * T * (head + 0.1 * sum(tails) / max(len(tails), 1))
+    return layers + passing * scores + softmax
+
+
+def largest_micro_batch(config: Config, place: Placement, capacity: float) -> int | None:
+    """The largest share of a rank's lanes that fits in `capacity` bytes, if any does."""
+    for size in reversed(divisors(config.train.batch_size // place.ranks)):
+        if estimate(config, place, size).total <= USABLE_SHARE * capacity:
+            return size
+    return None
+
+
+def capacity_of(device: torch.device, ranks_on_host: int) -> float:
+    """Total memory, not free memory, so that a restart makes the same choice."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total / ranks_on_host

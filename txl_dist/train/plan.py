@@ -1,0 +1,141 @@
+"""Everything that is decided, and can be refused, before training starts."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from txl_dist import console
+from txl_dist.checkpoint.format import SavedModel
+from txl_dist.checkpoint.store import CheckpointStore, open_model
+from txl_dist.cluster.group import Group
+from txl_dist.config import Config, build_config
+from txl_dist.data.corpus import Corpus
+from txl_dist.data.lanes import Lanes, derive_seed, lanes_of_rank, micro_batches
+from txl_dist.data.locate import absolute, open_corpus
+from txl_dist.errors import UserError
+from txl_dist.model.counts import count_parameters
+from txl_dist.model.precision import resolve_precision
+from txl_dist.train import compatibility, footprint
+from txl_dist.train.engines.base import EngineSetup
+from txl_dist.train.engines.deepspeed_config import deepspeed_config
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    config: Config
+    corpus: Corpus
+    lanes: Lanes
+    micro_batches: list[range]  # this rank's lanes
+    setup: EngineSetup
+    resumed: SavedModel | None  # the checkpoint that this start continues
+    initial: SavedModel | None  # or the model whose weights a new run starts from
+
+    @property
+    def folder(self) -> Path:
+        return run_folder(self.config)
+
+    @property
+    def first_step(self) -> int:
+        """The steps done before this start."""
+        return self.resumed.training["step"] if self.resumed else 0
+
+    @property
+    def last_step(self) -> int:
+        return min(self.config.train.steps, self.config.train.stop_at or self.config.train.steps)
+
+    def describe(self, ranks: int) -> str:
+        train, engine, setup = self.config.train, self.config.engine, self.setup
+        return (
+            f"Model: {count_parameters(self.config.model):,} parameters\n"
+            f"Data:  {self.lanes.tokens:,} {self.corpus.tokenizer.kind} tokens in "
+            f"{self.corpus.folder}\n"
+            f"Batch: {train.batch_size} lanes of {train.tgt_len} tokens = {ranks} rank(s) x "
+            f"{setup.micro_batches} micro-batch(es) x {setup.micro_batch_size} lane(s)\n"
+            f"Run:   {self.folder}, {train.steps:,} steps on {setup.device.type} with "
+            f"{engine.name}, ZeRO {engine.zero_stage}, {setup.precision}"
+        )
+
+
+def run_folder(config: Config) -> Path:
+    return Path(config.run.dir).expanduser()
+
+
+def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> RunPlan:
+    """Writes nothing to the run folder. Every rank gets the same errors."""
+    with group.together():
+        own_lanes = lanes_of_rank(config.train.batch_size, group.rank, group.size)
+        corpus = open_corpus(config.data.path)
+        config = _with_data(config, corpus)
+    if len(set(group.gather((corpus.fingerprint, config.model, config.train, config.optim)))) > 1:
+        raise UserError("The ranks see different configs or corpora. Give every node the same.")
+
+    resumed = CheckpointStore(run_folder(config)).newest_sound(group)
+    initial = None
+    if config.run.init_from and not resumed:
+        initial = open_model(config.run.init_from, group)
+    capacity = min(group.gather(footprint.capacity_of(group.device, group.ranks_on_host)))
+
+    with group.together():
+        if resumed:
+            compatibility.check_resume(resumed, config, corpus)
+        if initial:
+            compatibility.check_initial(initial, config, corpus)
+        lanes = _lanes(config, corpus, resumed)
+        precision = resolve_precision(config.engine.precision, group.device)
+        place = footprint.Placement(group.size, precision, group.device.type == "cuda")
+        size = _micro_batch_size(config, place, capacity, resumed)
+        batches = micro_batches(own_lanes, size)
+        setup = EngineSetup(
+            config.engine,
+            config.optim,
+            group.device,
+            precision,
+            size,
+            len(batches),
+            deepspeed_extras,
+        )
+        if deepspeed_extras and config.engine.name != "deepspeed":
+            raise UserError(f"--deepspeed_config conflicts with engine.name={config.engine.name}.")
+        deepspeed_config(setup, group.size, count_parameters(config.model))  # refuses conflicts
+    return RunPlan(config, corpus, lanes, batches, setup, resumed, initial)
+
+
+def _with_data(config: Config, corpus: Corpus) -> Config:
+    assert config.data.path is not None
+    declared, actual = config.model.vocab_size, len(corpus.tokenizer)
+    if declared not in (None, actual):
+        console.warn(f"model.vocab_size is {declared:,}, but the data has {actual:,}: using that.")
+    if config.eval.every:
+        corpus.split("valid")
+    return build_config(
+        config.flat() | {"model.vocab_size": actual, "data.path": absolute(config.data.path)}
+    )
+
+
+def _lanes(config: Config, corpus: Corpus, resumed: SavedModel | None) -> Lanes:
+    train = config.train
+    shift = derive_seed("lanes", config.run.seed)
+    lanes = Lanes(len(corpus.split("train")), train.batch_size, train.tgt_len, shift)
+    if resumed is None:
+        return lanes
+    # Even with another seed or tgt_len, each lane must go on from where its memory ends.
+    offset, step = resumed.training["first_lane_offset"], resumed.training["step"]
+    return replace(lanes, shift=offset - step * train.tgt_len)
+
+
+def _micro_batch_size(
+    config: Config, place: footprint.Placement, capacity: float, resumed: SavedModel | None
+) -> int:
+    if config.train.micro_batch_size != "auto":
+        return config.train.micro_batch_size
+    largest = footprint.largest_micro_batch(config, place, capacity)
+    if largest is None:
+        console.warn(
+            "Even one lane at a time may not fit in memory. If it does not, raise "
+            "engine.zero_stage or set model.activation_checkpointing=true."
+        )
+        return 1
+    # The same size draws the same dropout masks, so a resumed run keeps it where it can.
+    before = resumed.training["micro_batch_size"] if resumed else largest
+    still_works = before <= largest and config.train.batch_size // place.ranks % before == 0
+    return before if still_works else largest

@@ -1,0 +1,79 @@
+"""Tells the logs and the progress bar how training goes."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from txl_dist import console, files
+from txl_dist.cluster.group import Group
+from txl_dist.config import to_yaml
+from txl_dist.inference.evaluate import Score, in_metric
+from txl_dist.model.counts import training_flops_per_token
+from txl_dist.train.engines.base import Counters
+from txl_dist.train.logs import Logs
+from txl_dist.train.meter import Meter, peak_flops, peak_memory_gib
+from txl_dist.train.plan import RunPlan
+
+
+class Reporter:
+    """Every rank calls every method. Only rank 0 writes."""
+
+    def __init__(self, plan: RunPlan, group: Group) -> None:
+        self._group, self._metric = group, plan.corpus.tokenizer.metric
+        self._logs: Logs
+        # What an earlier start logged at the step that this one resumes from.
+        self.already_logged = group.on_leader(lambda: self._open(plan))
+        train = plan.config.train
+        self.meter = Meter(
+            tokens_per_step=train.batch_size * train.tgt_len,
+            flops_per_token=training_flops_per_token(
+                plan.config.model, train.tgt_len, train.mem_len
+            ),
+            peak=group.size * peak_flops(group.device, plan.setup.precision),
+        )
+
+    def training(self, step: int, loss: Tensor, lr: float, norm: float, counters: Counters) -> str:
+        """Logs a step, given this rank's loss. Returns a note for the progress bar."""
+        own = (float(loss), peak_memory_gib(self._group.device))
+        losses, memories = zip(*self._group.gather(own), strict=True)
+        mean = sum(losses) / len(losses)
+        values = {
+            **self._losses("train", mean),
+            "optim/lr": lr,
+            "optim/grad_norm": norm,
+            "optim/loss_scale": counters.loss_scale or 1.0,
+            "optim/skipped_steps": counters.skipped,
+            **self.meter.read(),
+            "perf/peak_memory_gib": max(memories),
+        }
+        self._write(lambda: self._logs.scalars(step, values))
+        return f"{self.phrase(mean)}  {values['perf/tokens_per_s']:,.0f} tokens/s"
+
+    def validation(self, step: int, score: Score) -> None:
+        self._write(lambda: self._logs.scalars(step, self._losses("valid", score.loss)))
+        console.say(f"step {step:,}: valid {self.phrase(score.loss)} on {score.tokens:,} tokens")
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        self._write(lambda: self._logs.text(step, tag, text))
+
+    def sync(self) -> None:
+        self._write(lambda: self._logs.sync())
+
+    def phrase(self, loss: float) -> str:
+        return f"loss {loss:.4f}  {self._metric} {in_metric(loss, self._metric):.3f}"
+
+    def _open(self, plan: RunPlan) -> dict[str, float]:
+        resolved = to_yaml(plan.config)
+        files.replace_text(plan.folder / "config.yaml", resolved)
+        self._logs = Logs(plan.folder, plan.first_step)
+        if plan.first_step < plan.last_step:  # at the next step, so that a restart replaces it
+            self._logs.text(plan.first_step + 1, "config", resolved)
+        return self._logs.at_resumed_step
+
+    def _losses(self, split: str, loss: float) -> dict[str, float]:
+        return {f"{split}/loss": loss, f"{split}/{self._metric}": in_metric(loss, self._metric)}
+
+    def _write(self, write: Callable[[], None]) -> None:
+        with self._group.together():
+            if self._group.is_leader:
+                write()

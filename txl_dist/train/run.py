@@ -1,0 +1,52 @@
+"""One start of a run, from claiming its folder to the closing words."""
+
+import os
+import shlex
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from txl_dist import console
+from txl_dist.cluster.group import Group
+from txl_dist.cluster.stop import STOP
+from txl_dist.config import Config
+from txl_dist.errors import EXIT_STOPPED, UserError
+from txl_dist.train.claim import claim, is_claimed_by
+from txl_dist.train.plan import plan_run, run_folder
+from txl_dist.train.trainer import Trainer
+
+
+def train(config: Config, group: Group, deepspeed_extras: dict[str, Any] | None = None) -> int:
+    """Starts or resumes the run, and returns the exit status."""
+    if config.run.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    folder = run_folder(config)
+    with ExitStack() as held:
+        holder = group.on_leader(lambda: held.enter_context(claim(folder)))
+        with group.together():
+            if not is_claimed_by(folder, holder):
+                raise UserError(
+                    f"Rank {group.rank} does not see rank 0's {folder}. "
+                    "Put run.dir on a file system that all nodes share."
+                )
+        plan = plan_run(config, group, deepspeed_extras or {})
+        console.say(plan.describe(group.size))
+        if plan.resumed:
+            console.say(f"Resuming from step {plan.first_step:,} ({plan.resumed.folder})")
+        trainer = Trainer(plan, group)
+        if trainer.run():
+            _summarise(trainer)
+            return 0
+    reason = next(filter(None, group.gather(STOP.reason)))
+    console.say(f"Stopped at step {trainer.state.step:,} on {reason}. The same command resumes.")
+    return EXIT_STOPPED
+
+
+def _summarise(trainer: Trainer) -> None:
+    step, steps, folder = trainer.state.step, trainer.config.train.steps, trainer.plan.folder
+    console.result(f"Trained {step:,} of {steps:,} steps; saved in {folder}")
+    if trainer.valid_loss is not None:
+        console.result(f"Validation: {trainer.report.phrase(trainer.valid_loss)}")
+    console.result(f"To see the curves: tensorboard --logdir {shlex.quote(str(folder))}")

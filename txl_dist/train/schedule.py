@@ -1,0 +1,18 @@
+"""The learning rate, as a function of the step alone."""
+
+import math
+
+from txl_dist.config import OptimConfig
+
+
+def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:
+    """The rate for `step`, counted from 1, in a run of `steps`."""
+    warmup = optim.warmup_steps
+    if step <= warmup:
+        return optim.lr * step / warmup
+    if optim.schedule == "cosine":
+        progress = (step - 1 - warmup) / (steps - warmup)
+        return optim.min_lr + (optim.lr - optim.min_lr) * (1 + math.cos(math.pi * progress)) / 2
+    if optim.schedule == "inv_sqrt":
+        return max(optim.lr * math.sqrt(max(warmup, 1) / step), optim.min_lr)
+    return optim.lr

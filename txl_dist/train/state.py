@@ -1,0 +1,84 @@
+"""All that a run needs to go on, and its way into and out of a checkpoint."""
+
+import math
+from dataclasses import asdict, dataclass
+
+import torch
+
+from txl_dist.checkpoint import format as stored
+from txl_dist.checkpoint.store import CheckpointStore
+from txl_dist.cluster.group import Group
+from txl_dist.model import Memory, TransformerXL
+from txl_dist.model.counts import parameter_shapes
+from txl_dist.train.engines import create_engine
+from txl_dist.train.engines.base import Counters, Engine
+from txl_dist.train.plan import RunPlan
+
+
+@dataclass
+class TrainState:
+    """The data position, the rate and the dropout masks all follow from `step`."""
+
+    step: int
+    engine: Engine
+    memories: list[Memory]  # one for each of this rank's micro-batches
+
+
+def load_state(plan: RunPlan) -> TrainState:
+    config, source = plan.config, plan.resumed or plan.initial
+    torch.manual_seed(config.run.seed)
+    weights = source.tensors(stored.WEIGHTS) if source else None
+    engine = create_engine(TransformerXL(config.model, weights), plan.setup)
+    if weights:  # ZeRO took its fp32 masters from weights already rounded to 16 bits
+        engine.restore(stored.WEIGHTS, weights)
+
+    mem_len = config.train.mem_len
+    if plan.resumed:
+        for moment in stored.MOMENTS:
+            engine.restore(moment, plan.resumed.tensors(moment))
+        engine.restore_counters(Counters(**plan.resumed.training["engine"]))
+        memories = [old.resized(mem_len) for old in plan.resumed.memories(plan.micro_batches)]
+    else:
+        memories = [engine.model.empty_memory(len(lanes), mem_len) for lanes in plan.micro_batches]
+    dtype = next(engine.model.parameters()).dtype
+    return TrainState(plan.first_step, engine, [m.to(plan.setup.device, dtype) for m in memories])
+
+
+def save_state(state: TrainState, plan: RunPlan, group: Group, valid_loss: float | None) -> None:
+    """Tensors are gathered one at a time, and each is written by one rank."""
+    store = CheckpointStore(plan.folder)
+    writer_of = _share_out(parameter_shapes(plan.config.model), group.size)
+    training = {
+        "step": state.step,
+        "corpus_fingerprint": plan.corpus.fingerprint,
+        "first_lane_offset": plan.lanes.offset(0, state.step),
+        "micro_batch_size": plan.setup.micro_batch_size,
+        "valid_loss": valid_loss if valid_loss is not None and math.isfinite(valid_loss) else None,
+        "engine": asdict(state.engine.counters),
+    }
+    with store.create(state.step, group) as folder:
+        seals = {}
+        for kind in (stored.WEIGHTS, *stored.MOMENTS, stored.MEMORY):
+            writer = stored.TensorWriter(folder, kind, group.rank)
+            if kind == stored.MEMORY:
+                for lanes, memory in zip(plan.micro_batches, state.memories, strict=True):
+                    stored.write_memory(writer, lanes, memory)
+            else:
+                for name, tensor in state.engine.tensors(kind).items():
+                    if writer_of[name] == group.rank:
+                        writer.add(name, tensor)
+            with group.together():
+                seals |= writer.finish()
+        seals = {name: seal for own in group.gather(seals) for name, seal in own.items()}
+        tokenizer = plan.corpus.tokenizer
+        group.on_leader(lambda: stored.describe(folder, plan.config, tokenizer, seals, training))
+    group.on_leader(lambda: store.prune(plan.config.checkpoint.keep))
+
+
+def _share_out(shapes: dict[str, torch.Size], ranks: int) -> dict[str, int]:
+    """Gives each tensor, largest first, to the rank that has least."""
+    loads, writer_of = [0] * ranks, {}
+    for name in sorted(shapes, key=lambda name: -shapes[name].numel()):
+        writer_of[name] = loads.index(min(loads))
+        loads[writer_of[name]] += shapes[name].numel()
+    return writer_of

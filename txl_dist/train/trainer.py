@@ -1,0 +1,154 @@
+"""The training loop."""
+
+import math
+import time
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from txl_dist import console
+from txl_dist.checkpoint.format import WEIGHTS
+from txl_dist.checkpoint.store import CheckpointStore
+from txl_dist.cluster.group import Group, Wishes
+from txl_dist.cluster.stop import STOP
+from txl_dist.data.lanes import derive_seed
+from txl_dist.errors import RunError, TxlError
+from txl_dist.inference.evaluate import evaluate
+from txl_dist.inference.frozen import frozen_model
+from txl_dist.train.engines.base import MicroBatch
+from txl_dist.train.plan import RunPlan
+from txl_dist.train.report import Reporter
+from txl_dist.train.schedule import learning_rate
+from txl_dist.train.state import load_state, save_state
+
+
+class Trainer:
+    def __init__(self, plan: RunPlan, group: Group) -> None:
+        self.plan, self.config, self.group = plan, plan.config, group
+        self.text = plan.corpus.split("train")
+        group.on_leader(lambda: CheckpointStore(plan.folder).tidy(plan.first_step))
+        self.state = load_state(plan)
+        self.report = Reporter(plan, group)
+        # The current step's validation loss, if it has one.
+        self.valid_loss = self.report.already_logged.get("valid/loss")
+        self._best_loss = group.on_leader(CheckpointStore(plan.folder).best_loss)
+        self._saved_step, self._saved_at = plan.first_step, time.monotonic()
+
+    def run(self) -> bool:
+        """Trains to the last step, or to a stop request. Returns whether all work is done."""
+        state, last_step = self.state, self.plan.last_step
+        with console.progress("step", last_step, state.step) as bar:
+            while True:
+                self.validate_if_due()
+                wishes, batches = self.agree_on_next_step()
+                if wishes.save or wishes.stop:
+                    self.save()
+                if wishes.stop:
+                    return state.step >= last_step and not self.validation_is_due()
+                bar.advance(note=self.train_step(batches))
+
+    def agree_on_next_step(self) -> tuple[Wishes, list[MicroBatch]]:
+        """One exchange settles whether to stop, whether to save, and that all have their text."""
+        try:
+            with self.group.together() as wishes:
+                wishes.stop = self.state.step >= self.plan.last_step or STOP.reason is not None
+                wishes.save = self.save_is_due()
+                batches = [] if wishes.stop else list(map(self.read, self.plan.micro_batches))
+        except TxlError:
+            self.save()  # a bad shard is no reason to lose the steps before it
+            raise
+        return wishes, batches
+
+    def read(self, own: range) -> MicroBatch:
+        lanes, step = self.plan.lanes, self.state.step
+        with self.report.meter.waiting_for_data():
+            rows = [self.text.read(lanes.offset(lane, step), lanes.tgt_len + 1) for lane in own]
+            return MicroBatch(torch.from_numpy(np.stack(rows)))
+
+    def train_step(self, batches: list[MicroBatch]) -> str | None:
+        """Returns a note for the progress bar if the step was logged."""
+        state, engine = self.state, self.state.engine
+        state.step, self.valid_loss = state.step + 1, None
+        losses: list[Tensor] = []
+        for i, (lanes, batch) in enumerate(zip(self.plan.micro_batches, batches, strict=True)):
+            self._seed_dropout(lanes.start)
+            loss, state.memories[i] = engine.accumulate(batch, state.memories[i])
+            losses.append(loss)
+        lr = learning_rate(self.config.optim, state.step, self.config.train.steps)
+        norm = engine.step(lr)
+        if not math.isfinite(norm):
+            self._recover_from_skipped_step()
+        self.report.meter.count_step()
+        if state.step % self.config.log.every and state.step != self.plan.last_step:
+            return None
+        return self.report.training(
+            state.step, torch.stack(losses).mean(), lr, norm, engine.counters
+        )
+
+    def validation_is_due(self) -> bool:
+        step, every = self.state.step, self.config.eval.every
+        on_schedule = every and step and (step % every == 0 or step == self.config.train.steps)
+        return bool(on_schedule) and self.valid_loss is None
+
+    def validate_if_due(self) -> None:
+        """Scores a gathered copy of the weights, exactly as `txl eval` would a checkpoint.
+
+        A stop request cuts it short; the resumed run then starts by doing it.
+        """
+        if not self.validation_is_due():
+            return
+        with self.report.meter.paused():
+            model = frozen_model(self.config, self.state.engine.tensors(WEIGHTS), self.group.device)
+            score = evaluate(
+                model,
+                self.plan.corpus.split("valid"),
+                self.config.resolved_eval(),
+                self.group,
+                limit=self.config.eval.valid_tokens,
+                interrupted=lambda: STOP.reason is not None,
+            )
+            if score is not None:
+                self.valid_loss = score.loss
+                self.report.validation(self.state.step, score)
+
+    def save_is_due(self) -> bool:
+        # While steps are being skipped, new checkpoints would only push out the good ones.
+        if self.state.engine.counters.skipped_in_a_row:
+            return False
+        every, minutes = self.config.checkpoint.every, self.config.checkpoint.every_minutes
+        by_step = every > 0 and self.state.step % every == 0
+        by_time = 0 < minutes * 60 <= time.monotonic() - self._saved_at
+        return by_step or by_time or self._is_best()
+
+    def save(self) -> None:
+        if self.state.step == self._saved_step:
+            return
+        with self.report.meter.paused():
+            self.report.sync()
+            save_state(self.state, self.plan, self.group, self.valid_loss)
+        self._saved_step, self._saved_at = self.state.step, time.monotonic()
+        if self._is_best():
+            self._best_loss = self.valid_loss
+
+    def _is_best(self) -> bool:
+        best = math.inf if self._best_loss is None else self._best_loss
+        return self.valid_loss is not None and self.valid_loss < best
+
+    def _seed_dropout(self, first_lane: int) -> None:
+        seed = derive_seed("dropout", self.config.run.seed, self.state.step, first_lane)
+        torch.default_generator.manual_seed(seed)
+        if self.group.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _recover_from_skipped_step(self) -> None:
+        state = self.state
+        state.memories = [memory.without_non_finite() for memory in state.memories]
+        in_a_row = state.engine.counters.skipped_in_a_row
+        if in_a_row >= self.config.train.max_skipped_steps:
+            kept = f"the checkpoint of step {self._saved_step:,} is kept"
+            raise RunError(
+                f"The run has diverged: the {in_a_row} steps up to step {state.step:,} all had "
+                f"non-finite gradients, and {kept if self._saved_step else 'nothing was saved'}. "
+                "Try a lower optim.lr or more optim.warmup_steps."
+            )
