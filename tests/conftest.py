@@ -1,0 +1,70 @@
+import os
+import sys
+from pathlib import Path
+
+# Before torch loads: tests run side by side, and exact comparisons need one order of summation.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support import samples
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def words(tmp_path_factory):
+    """A prepared word-level corpus."""
+    return samples.prepared(tmp_path_factory.mktemp("words"), "word")
+
+
+@pytest.fixture(scope="session")
+def letters(tmp_path_factory):
+    """The same text, prepared as bytes."""
+    return samples.prepared(tmp_path_factory.mktemp("letters"), "byte")
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    """Real text, which cannot be redistributed with the project."""
+    folder = Path(os.environ.get("TXL_TEST_CORPORA", samples.ROOT.parent / "shared" / "corpora"))
+    if not folder.is_dir():
+        pytest.skip("no real corpora here: set TXL_TEST_CORPORA (see docs/contributing.md)")
+    return folder
+
+
+@pytest.fixture
+def txl(capsys):
+    """Runs a command in this process, and gives its status and what it printed."""
+    from tests.support.ranks import Outcome
+    from txl_dist.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as exit:
+            status = exit.code
+        return Outcome([status], *capsys.readouterr())
+
+    return run

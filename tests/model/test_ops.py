@@ -1,0 +1,42 @@
+"""The CPU's fast paths against torch's own."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from txl_dist.model.ops import Dropout, OneDnnLinear
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+@pytest.mark.parametrize("rows", [(7,), (3, 5), (1, 1)])
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize("strided", [False, True])
+def test_onednn_linear_matches_torch(rows, with_bias, strided):
+    x = torch.randn(*rows, 22)[..., ::2] if strided else torch.randn(*rows, 11)
+    inputs = [x, torch.randn(13, 11), *[torch.randn(13)] * with_bias]
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    d_out = torch.randn(13, *rows).movedim(0, -1) if strided else torch.randn(*rows, 13)
+    results = []
+    for linear in (OneDnnLinear.apply, F.linear):
+        out = linear(*[*inputs, None][:3]).relu_()
+        results.append((out, *torch.autograd.grad(out, inputs, d_out)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_keeps_and_scales_as_torch_does(rate):
+    x = (torch.rand(999, 201) + 1).requires_grad_()
+    ours, theirs = Dropout(rate)(x), F.dropout(x, rate)
+    assert abs((ours == 0).float().mean() - (theirs == 0).float().mean()) < 0.005
+    factor = (ours != 0) / (1 - rate)
+    torch.testing.assert_close(ours, x * factor, rtol=1e-5, atol=0)
+    torch.testing.assert_close(torch.autograd.grad(ours.sum(), x)[0], factor, rtol=1e-5, atol=0)
+
+
+def test_dropout_follows_torchs_seed_and_rests_in_evaluation():
+    dropout, x = Dropout(0.5), torch.ones(100)
+    torch.manual_seed(3)
+    first, second = dropout(x), dropout(x)
+    torch.manual_seed(3)
+    assert torch.equal(dropout(x), first) and not torch.equal(first, second)
+    assert dropout.eval()(x) is x

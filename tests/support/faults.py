@@ -1,0 +1,38 @@
+"""Patches for `ranks.Job`: each runs in every rank before its command."""
+
+import os
+import time
+
+import torch
+
+from txl_dist.train import trainer
+from txl_dist.train.engines import base
+
+
+def allow_fp16():
+    """DeepSpeed refuses fp16 on most CPUs, for speed. torch can emulate it."""
+    import deepspeed
+
+    type(deepspeed.get_accelerator()).is_fp16_supported = lambda self: True
+
+
+def slow_steps(seconds=0.05):
+    step = trainer.Trainer.train_step
+    trainer.Trainer.train_step = lambda *arguments: (time.sleep(seconds), step(*arguments))[1]
+
+
+def poison(steps, rank=1):
+    """On one rank, at these steps, the first lane's activations become NaN."""
+    allow_fp16()
+    step, forward, now = trainer.Trainer.train_step, base.Objective.forward, [0]
+
+    def counted(self, batches):
+        now[0] = self.state.step + 1
+        return step(self, batches)
+
+    def poisoned(self, batch, memory):
+        if now[0] in steps and os.environ["RANK"] == str(rank):
+            memory.rows[0][0] = torch.nan
+        return forward(self, batch, memory)
+
+    trainer.Trainer.train_step, base.Objective.forward = counted, poisoned

@@ -1,0 +1,148 @@
+"""Every engine, stage and number of ranks trains the same run."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import faults
+from tests.support.ranks import on_ranks, train
+from tests.support.reference import Case
+from tests.support.samples import logged, saved_weights, tiny_run
+from txl_dist.cluster.group import join
+from txl_dist.cluster.identity import who_am_i
+from txl_dist.config import EngineConfig, OptimConfig, load_config
+from txl_dist.data.corpus import Corpus
+from txl_dist.data.lanes import Lanes, derive_seed
+from txl_dist.model import TransformerXL
+from txl_dist.train.engines import create_engine
+from txl_dist.train.engines.base import EngineSetup, MicroBatch
+from txl_dist.train.schedule import learning_rate
+
+# By default ZeRO 3 keeps a model this small whole, which would hide its faults.
+SHARD_EVERYTHING = {
+    "zero_optimization": {
+        "stage3_max_reuse_distance": 0,
+        "stage3_max_live_parameters": 0,
+        "stage3_prefetch_bucket_size": 0,
+        "stage3_param_persistence_threshold": 0,
+    }
+}
+
+
+def plain_training(arguments):
+    """The same run in a few lines of torch. Returns its losses, norms and last weights."""
+    config = load_config(None, arguments)
+    corpus, optim, size = Corpus(config.data.path), config.optim, config.train.micro_batch_size
+    text, count, tgt_len = corpus.split("train"), config.train.batch_size, config.train.tgt_len
+    lanes = Lanes(len(text), count, tgt_len, derive_seed("lanes", config.run.seed))
+    torch.manual_seed(config.run.seed)
+    model = TransformerXL(config.model.model_copy(update={"vocab_size": len(corpus.tokenizer)}))
+    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[optim.name]
+    adam = kind(model.parameters(), weight_decay=optim.weight_decay)
+    memories = dict.fromkeys(range(0, count, size), model.empty_memory(size, config.train.mem_len))
+    losses, norms, saw_rare_word = {}, {}, set()
+    for step in range(1, config.train.steps + 1):
+        losses[step] = 0.0
+        for first in memories:
+            offsets = [lanes.offset(lane, step - 1) for lane in range(first, first + size)]
+            tokens = torch.tensor(np.stack([text.read(at, tgt_len + 1) for at in offsets]))
+            saw_rare_word.add(bool(tokens.max() >= config.model.cutoffs[-1]))
+            torch.manual_seed(derive_seed("dropout", config.run.seed, step, first))
+            nll, memories[first] = model(tokens[:, :-1], tokens[:, 1:], memories[first])
+            (nll.mean() / len(memories)).backward()
+            losses[step] += nll.mean().item() / len(memories)
+        norms[step] = torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or 1e9).item()
+        adam.param_groups[0]["lr"] = learning_rate(optim, step, config.train.steps)
+        adam.step()
+        adam.zero_grad()
+    assert saw_rare_word == {False, True}, "the last cluster should be empty only at times"
+    return losses, norms, dict(model.named_parameters())
+
+
+def assert_trains_like_plain_torch(ranks, words, folder, *overrides):
+    arguments = tiny_run(words, folder, *overrides)
+    (folder / "ds.json").write_text(json.dumps(SHARD_EVERYTHING))
+    extras = ["--deepspeed_config", str(folder / "ds.json")] * ("engine.zero_stage=3" in overrides)
+    train(ranks, arguments + extras).ok()
+    losses, norms, weights = plain_training(arguments)
+    assert logged(folder) == pytest.approx(losses, abs=1e-4)
+    assert logged(folder, "optim/grad_norm") == pytest.approx(norms, abs=1e-4)
+    torch.testing.assert_close(saved_weights(folder), weights, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_every_stage_on_any_number_of_ranks(ranks, stage, words, tmp_path):
+    validation = ["eval.every=5", "eval.lanes=3"]  # uneven among the ranks
+    assert_trains_like_plain_torch(
+        ranks, words, tmp_path, f"engine.zero_stage={stage}", *validation
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "engine.name=fairscale engine.zero_stage=1",
+        "engine.name=fairscale engine.zero_stage=2",
+        "engine.name=fairscale engine.zero_stage=2 model.activation_checkpointing=true",
+        "engine.zero_stage=1 engine.offload=optimizer",
+        "engine.zero_stage=2 engine.offload=optimizer",
+        "engine.zero_stage=3 engine.offload=all",
+        "engine.zero_stage=2 model.activation_checkpointing=true",
+        "engine.zero_stage=3 model.activation_checkpointing=true",
+        "engine.zero_stage=3 model.pre_lnorm=true model.untie_r=true model.tie_weight=false",
+        "engine.zero_stage=3 model.div_val=1 model.d_embed=10 train.mem_len=0",
+        "optim.weight_decay=0.1 optim.clip=0 optim.schedule=inv_sqrt",
+        "optim.name=adamw optim.weight_decay=0.1 train.micro_batch_size=4",
+    ],
+)
+def test_other_options(options, words, tmp_path):
+    assert_trains_like_plain_torch(2, words, tmp_path, *options.split())
+
+
+ENGINES = [f"engine.zero_stage={stage}" for stage in range(4)]
+ENGINES += ["engine.name=fairscale engine.zero_stage=2"]
+
+
+@pytest.mark.parametrize("engine", [*ENGINES, "engine.reduce_dtype=bf16"])
+def test_bf16_tracks_fp32(engine, words, tmp_path):
+    arguments = tiny_run(words, tmp_path, *engine.split(), "engine.precision=bf16")
+    train(2, arguments).ok()
+    fp32_losses, _, _ = plain_training(arguments)
+    assert logged(tmp_path) == pytest.approx(fp32_losses, rel=5e-3)
+    assert logged(tmp_path) != pytest.approx(fp32_losses, abs=1e-5)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_fp16_tracks_fp32_and_halves_its_scale_on_overflow(engine, words, tmp_path):
+    arguments = tiny_run(words, tmp_path, *engine.split(), "engine.precision=fp16")
+    train(2, arguments, patch=partial(faults.poison, {12})).ok()
+    fp32_losses, _, _ = plain_training(arguments)
+    skipped, scales = logged(tmp_path, "optim/skipped_steps"), logged(tmp_path, "optim/loss_scale")
+    assert skipped[12] == skipped[11] + 1
+    assert scales == {step: 2**16 / 2**count for step, count in skipped.items()}
+    # A step's loss is comparable as long as no update before it was skipped.
+    for step in (step for step in range(1, 12) if not skipped.get(step - 1)):
+        assert logged(tmp_path)[step] == pytest.approx(fp32_losses[step], rel=1e-3)
+
+
+def follow_the_reference_curve():
+    case = Case.named("adaptive_tied_projections")
+    tgt_len, mem_len = case.lengths
+    with join(who_am_i()) as group:
+        setup = EngineSetup(EngineConfig(zero_stage=2), OptimConfig(), group.device, "fp32", 2, 1)
+        engine = create_engine(case.model(), setup)
+        memory = engine.model.empty_memory(2, mem_len)
+        own = case.tensors["train_tokens"].long().chunk(2)[group.rank]
+        for step, segment in enumerate(own.unfold(1, tgt_len + 1, tgt_len).unbind(1)):
+            loss, memory = engine.accumulate(MicroBatch(segment), memory)
+            norm, mean = engine.step(3e-3), sum(group.gather(loss.item())) / 2
+            assert mean == pytest.approx(case.tensors["train_loss"][step].item(), abs=1e-4)
+            assert norm == pytest.approx(case.tensors["train_grad_norm"][step].item(), abs=1e-4)
+
+
+def test_the_authors_curve_through_deepspeed_on_two_ranks():
+    on_ranks(2, follow_the_reference_curve).ok()

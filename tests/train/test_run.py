@@ -1,0 +1,95 @@
+"""`txl train` as a user meets it: its outputs, and its answers to mistakes."""
+
+import json
+import math
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support.ranks import command, train
+from tests.support.samples import ROOT, logged, tiny_run
+from txl_dist.cluster.identity import free_port
+from txl_dist.config import load_config
+
+TAGS = """train/loss train/ppl valid/loss valid/ppl optim/lr optim/grad_norm optim/loss_scale
+optim/skipped_steps perf/tokens_per_s perf/step_s perf/data_wait_s perf/mfu perf/peak_memory_gib"""
+
+
+@pytest.fixture(scope="module")
+def run(words, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return folder, train(2, tiny_run(words, folder, "log.every=5", "eval.every=8")).ok()
+
+
+def test_both_logs_hold_every_tag(run):
+    folder, _ = run
+    board = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert sorted(board.Tags()["scalars"]) == sorted(TAGS.split())
+    for tag in TAGS.split():
+        points = {event.step: event.value for event in board.Scalars(tag)}
+        assert list(points) == ([8, 12] if tag.startswith("valid") else [5, 10, 12])
+        assert points == pytest.approx(logged(folder, tag))
+    assert logged(folder, "train/ppl")[5] == pytest.approx(math.exp(logged(folder)[5]))
+    assert b"n_layer: 2" in board.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
+
+
+def test_one_rank_prints_and_the_config_is_saved(run):
+    folder, outcome = run
+    assert outcome.out.count("tensorboard --logdir") == outcome.out.count("Validation: ") == 1
+    assert outcome.err.count("parameters") == 1
+    assert load_config(folder / "config.yaml").model.vocab_size > 150
+
+
+def test_eval_of_the_final_weights_repeats_the_last_validation(run, txl):
+    score = json.loads(txl("eval", run[0], "--json").ok().out)
+    assert score["loss"] == pytest.approx(logged(run[0], "valid/loss")[12], abs=1e-6)
+    assert score["bpc"] == pytest.approx(score["loss"] / math.log(2))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "mention"),
+    [
+        ("train.stesp=3", "Did you mean 'train.steps'"),
+        ("--frobnicate", "unrecognized arguments"),
+        ("train.batch_size=7", "6 or 8"),
+        ("train.micro_batch_size=3", "[1, 2, 4]"),
+        ("model.cutoffs=[10,5000]", "beyond the vocabulary"),
+        ("data.path=/no/such/corpus", "txl prepare"),
+        ("data.path=null", "data.path is not set"),
+        ("train.tgt_len=5000", "too small"),
+        ("run.dir=/dev/null/run", "/dev/null"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_no_rank_hangs(mistake, mention, words, tmp_path):
+    train(2, tiny_run(words, tmp_path, mistake)).refused(mention)
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "mentions"),
+    [
+        ('{"zero_optimization": {"stage": 2}}', ["zero_optimization.stage", "engine.zero_stage"]),
+        ('{"optimizer": {"type": "Adam"}}', ["optimizer", "optim.name"]),
+        ('{"zero_optimization": {"stag": 1}}', ["stag"]),
+        ('{"zero_optimization": true}', ["must be an object"]),
+        ("{oops", ["not valid JSON"]),
+    ],
+)
+def test_a_bad_deepspeed_config(content, mentions, words, tmp_path):
+    (tmp_path / "ds.json").write_text(content)
+    arguments = tiny_run(words, tmp_path, "--deepspeed_config", tmp_path / "ds.json")
+    train(2, arguments).refused(*mentions)
+
+
+def test_a_dry_run_writes_nothing(txl, words, tmp_path):
+    arguments = tiny_run(words, tmp_path / "run", "train.micro_batch_size=auto", "--dry-run")
+    outcome = txl("train", *arguments).ok()
+    assert "n_layer: 2" in outcome.out and "1 micro-batch(es) x 8 lane(s)" in outcome.err
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_default_command_trains_the_demo(tmp_path):
+    launch = ["deepspeed", "--master_port", free_port(), ROOT / "launch" / "train.py"]
+    outcome = command(*launch, "train.steps=3", "eval.valid_tokens=500", cwd=tmp_path).ok()
+    assert "bpc" in outcome.out and "tensorboard --logdir runs/demo" in outcome.out
+    assert list(logged(tmp_path / "runs" / "demo", "valid/bpc")) == [3]
