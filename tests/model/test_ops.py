@@ -23,6 +23,17 @@ def test_onednn_linear_matches_torch(rows, with_bias, strided):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+def test_onednn_gradient_of_a_large_weight():
+    x, weight, d_out = (
+        torch.randn(3, 700),
+        torch.randn(800, 700).requires_grad_(),
+        torch.randn(3, 800),
+    )
+    OneDnnLinear.apply(x, weight, None).backward(d_out)
+    torch.testing.assert_close(weight.grad, d_out.T @ x)
+
+
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_dropout_keeps_and_scales_as_torch_does(rate):
     x = (torch.rand(999, 201) + 1).requires_grad_()

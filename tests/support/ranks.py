@@ -16,7 +16,15 @@ TIMEOUT_S = 240
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["txl_dist.train.run", "txl_dist.train.engines.deepspeed_engine", "fairscale", "pytest"]
+    [
+        "txl_dist.train.run",
+        "txl_dist.train.engines.deepspeed_engine",
+        "txl_dist.train.engines.fairscale_engine",
+        # What DeepSpeed imports only when an engine starts.
+        "deepspeed.runtime.engine",
+        "deepspeed.runtime.zero.muon.muon_optimizer",
+        "pytest",
+    ]
 )
 
 

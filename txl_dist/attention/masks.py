@@ -21,4 +21,6 @@ class DropoutMasks:
     def keep(self, shape: torch.Size) -> Tensor:
         """int8: 1 where an element stays, 0 where it is dropped."""
         draws = self._bits.random_raw(-(-shape.numel() // 4)).view(np.uint16)[: shape.numel()]
-        return torch.from_numpy((draws >= self._threshold).view(np.int8)).view(shape)
+        keep = torch.empty(shape.numel(), dtype=torch.int8)
+        np.greater_equal(draws, self._threshold, out=keep.numpy().view(bool))
+        return keep.view(shape)

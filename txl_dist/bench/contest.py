@@ -8,6 +8,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -35,8 +36,7 @@ class Contestant:
 class Result:
     label: str
     tokens_per_s: float
-    peak_bytes: float
-    activation_bytes: float | None
+    bytes: dict[str, float]  # the "process"'s peak; in training, activations "kept" and at "peak"
 
 
 def hold(contestants: Sequence[Contestant], rounds: int, threads: int) -> list[Result]:
@@ -49,36 +49,38 @@ def hold(contestants: Sequence[Contestant], rounds: int, threads: int) -> list[R
             for worker in workers:
                 worker.time_a_round()
                 bar.advance(note=worker.label)
-    return [worker.result() for worker in workers]
+        return [worker.result() for worker in workers]
 
 
 class _Worker:
     def __init__(self, contestant: Contestant, threads: int, running: ExitStack) -> None:
         self.label = contestant.label
+        self._log = running.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self._process = running.enter_context(
             subprocess.Popen(
                 [contestant.python, "-m", "txl_dist.bench.worker"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                stderr=self._log,
                 text=True,
                 env=os.environ | STEADY_MALLOC | {"OMP_NUM_THREADS": str(threads)},
             )
         )
-        self._rounds: list[dict[str, float]] = []
-        self._activations = self._ask(
-            workload=contestant.workload, config=contestant.config.flat(), **contestant.options
-        )["activation_bytes"]
+        self._speeds: list[float] = []
+        config = contestant.config.flat()
+        self._ask(workload=contestant.workload, config=config, **contestant.options)
 
     def time_a_round(self) -> None:
-        self._rounds.append(self._ask())
+        self._speeds.append(self._ask(time=True)["tokens_per_s"])
 
     def result(self) -> Result:
-        speed = statistics.median(timed["tokens_per_s"] for timed in self._rounds)
-        return Result(self.label, speed, self._rounds[-1]["peak_bytes"], self._activations)
+        return Result(self.label, statistics.median(self._speeds), self._ask(time=False))
 
     def _ask(self, **request: Any) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
         print(json.dumps(request), file=self._process.stdin, flush=True)
         if not (answer := self._process.stdout.readline()):
-            raise RunError(f"'{self.label}' failed with exit status {self._process.wait()}.")
+            status, _ = self._process.wait(), self._log.seek(0)
+            last_words = "".join(self._log.readlines()[-5:])
+            raise RunError(f"'{self.label}' failed with exit status {status}:\n{last_words}")
         return json.loads(answer)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from txl_dist.bench.activations import activation_bytes
 from txl_dist.bench.worker import Workload
 from txl_dist.config import Config
 from txl_dist.inference.frozen import frozen_model
@@ -32,7 +33,14 @@ def train(config: Config, device: torch.device) -> Workload:
         _, memory = engine.accumulate(MicroBatch(random_tokens(config, lanes, length + 1)), memory)
         engine.step(config.optim.lr)
 
-    return Workload(step, lanes * length, engine.model)
+    def activations() -> dict[str, int]:
+        model = TransformerXL(config.model).to(device, memory.rows[0].dtype)  # without the engine
+        tokens = random_tokens(config, lanes, length + 1)
+        return activation_bytes(
+            model, lambda: model(tokens[:, :-1], tokens[:, 1:], memory)[0].mean()
+        )
+
+    return Workload(step, lanes * length, activations)
 
 
 def _frozen(config: Config, device: torch.device) -> TransformerXL:
@@ -52,7 +60,7 @@ def evaluate(config: Config, device: torch.device) -> Workload:
     @torch.inference_mode()
     def step() -> None:
         tokens = random_tokens(config, 1, CHUNK + 1)
-        stream.model.softmax(stream.read(tokens[:, :-1]), tokens[:, 1:]).cpu()
+        stream.score(tokens[:, :-1], tokens[:, 1:]).cpu()
 
     return Workload(step, CHUNK)
 
@@ -62,7 +70,7 @@ def generate(config: Config, device: torch.device) -> Workload:
 
     @torch.inference_mode()
     def step() -> None:
-        token.copy_(stream.model.softmax.log_probabilities(stream.read(token)).argmax(-1))
+        token.copy_(stream.predict(token).argmax(-1, keepdim=True))
 
     return Workload(step, 1)
 

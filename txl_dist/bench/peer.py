@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from txl_dist.bench.activations import activation_bytes
 from txl_dist.bench.ours import random_tokens
 from txl_dist.bench.worker import Workload
 from txl_dist.config import Config
@@ -34,18 +35,21 @@ def train(config: Config, device: torch.device) -> Workload:
     adam = torch.optim.Adam(model.parameters(), config.optim.lr, fused=True)
     mems = None  # it then starts from a full memory of zeros
 
-    def step() -> None:
+    def loss() -> torch.Tensor:
         nonlocal mems
         tokens = random_tokens(config, lanes, length).to(device)
         with _autocast(config.engine.precision, device):
             out = model(tokens, mems=mems, labels=tokens)
-        out.loss.backward()
+        mems = out.mems
+        return out.loss
+
+    def step() -> None:
+        loss().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), config.optim.clip)
         adam.step()
         adam.zero_grad()
-        mems = out.mems
 
-    return Workload(step, lanes * length, model)
+    return Workload(step, lanes * length, lambda: activation_bytes(model, loss))
 
 
 def _infer(config: Config, device: torch.device, chunk: int, scored: bool) -> Workload:

@@ -1,4 +1,4 @@
-"""One contestant's process. It warms up, then times a round for each line on standard input."""
+"""One contestant's process. It warms up, times rounds on request, and last reports its memory."""
 
 import json
 import os
@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from importlib import import_module
 
 import torch
-from torch import Tensor, nn
 
 from txl_dist.cluster.group import join
 from txl_dist.cluster.identity import Identity
@@ -25,23 +24,7 @@ class Workload:
 
     step: Callable[[], object]
     tokens: int  # in a step
-    trained: nn.Module | None = None  # given, its activations are measured
-
-
-def kept_for_backward(step: Callable[[], object], model: nn.Module) -> int:
-    """The bytes, weights apart, that the step's forward pass keeps for its backward pass."""
-    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
-    sizes = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        storage = tensor.untyped_storage()
-        if storage.data_ptr() not in weights:
-            sizes[storage.data_ptr()] = storage.nbytes()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        step()
-    return sum(sizes.values())
+    activations: Callable[[], dict[str, int]] = dict  # measures them, in training
 
 
 def time_round(workload: Workload, device: torch.device) -> float:
@@ -64,11 +47,11 @@ def serve() -> None:
     with join(Identity()) as group:
         workload = getattr(import_module(module), function)(config, group.device, **request)
         workload.step()
-        kept = kept_for_backward(workload.step, workload.trained) if workload.trained else None
-        print(json.dumps({"activation_bytes": kept}), file=answers)
-        for _ in sys.stdin:
-            speed, peak = time_round(workload, group.device), peak_memory_gib(group.device) * 2**30
-            print(json.dumps({"tokens_per_s": speed, "peak_bytes": peak}), file=answers)
+        print("{}", file=answers)
+        while json.loads(sys.stdin.readline() or "{}").get("time"):
+            print(json.dumps({"tokens_per_s": time_round(workload, group.device)}), file=answers)
+        memory = {"process": peak_memory_gib(group.device) * 2**30}
+        print(json.dumps(memory | workload.activations()), file=answers)
 
 
 if __name__ == "__main__":

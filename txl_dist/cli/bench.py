@@ -71,11 +71,12 @@ def _row(result: "Result", baseline: "Result") -> dict[str, Any]:
         "implementation": result.label,
         "tokens_per_s": result.tokens_per_s,
         "speed_ratio": result.tokens_per_s / baseline.tokens_per_s,
-        "peak_mib": result.peak_bytes / 2**20,
+        "process_mib": result.bytes["process"] / 2**20,
     }
-    if result.activation_bytes and baseline.activation_bytes:
-        row["activations_mib"] = result.activation_bytes / 2**20
-        row["activations_ratio"] = result.activation_bytes / baseline.activation_bytes
+    if "peak" in result.bytes:
+        row["activations_mib"] = result.bytes["peak"] / 2**20
+        row["activations_ratio"] = result.bytes["peak"] / baseline.bytes["peak"]
+        row["kept_ratio"] = result.bytes["kept"] / baseline.bytes["kept"]
     return row
 
 

@@ -64,9 +64,12 @@ class OneDnnLinear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         rows, d_rows = x.flatten(0, -2).contiguous(), d_out.flatten(0, -2)
+        # oneDNN first copies a transposed left operand, which pays only for a large weight.
+        large = weight.numel() >= 1 << 19
+        product = _times_transposed if large else F.linear
         return (
             _times_transposed(d_out, weight.T) if needs_x else None,
-            _times_transposed(d_rows.T, rows.T) if needs_weight else None,
+            product(d_rows.T, rows.T) if needs_weight else None,
             d_rows.sum(0) if needs_bias else None,
         )
 

@@ -25,10 +25,10 @@ class TransformerXL(nn.Module):
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.n_layer))
         self.softmax = AdaptiveSoftmax(config, self.embedding)
         self.dropout = Dropout(config.dropout)
-        if weights is None:
-            self._initialise()
-        else:
+        if weights is not None:
             self._load(weights)
+        elif not next(self.parameters()).is_meta:
+            self._initialise()
 
     def forward(
         self,

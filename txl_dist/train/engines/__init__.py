@@ -1,5 +1,7 @@
 """Engines: backward, step, and state in or out by parameter name. They hide ZeRO and precision."""
 
+import os
+
 from txl_dist.model import TransformerXL
 from txl_dist.train.engines.base import Engine, EngineSetup
 
@@ -10,6 +12,7 @@ def create_engine(model: TransformerXL, setup: EngineSetup) -> Engine:
         from txl_dist.train.engines.fairscale_engine import FairScaleEngine
 
         return FairScaleEngine(model, setup)
+    os.environ.setdefault("DS_ACCELERATOR", setup.device.type)  # read on import
     from txl_dist.train.engines.deepspeed_engine import ReplicatedEngine, ZeroEngine
 
     return (ZeroEngine if setup.engine.zero_stage else ReplicatedEngine)(model, setup)

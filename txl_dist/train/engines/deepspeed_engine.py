@@ -31,8 +31,9 @@ from txl_dist.train.engines.deepspeed_config import deepspeed_config
 def _initialize(objective: Objective, setup: EngineSetup) -> tuple[Any, torch.optim.Optimizer]:
     if not setup.deepspeed_extras:  # a user's settings may well ask for DeepSpeed's reports
         zero.logger.setLevel(logging.ERROR)
-    # On a CPU, DeepSpeed would spend a minute compiling a shared-memory op that gloo can do without.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # Declares none of DeepSpeed's compiled ops available. Otherwise it probes for each, and on a
+    # CPU spends a minute compiling a shared-memory op that gloo can do without.
+    deepspeed.ops.__compatible_ops__ = {}
     os.environ["LOCAL_RANK"] = str(setup.device.index or 0)  # DeepSpeed's choice of device
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
 
