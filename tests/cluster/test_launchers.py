@@ -1,0 +1,92 @@
+"""Each real launcher gives the same run."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.ranks import command, steps_logged, train, wait_for_step, wait_until
+from tests.support.samples import ROOT, assert_same_run, logged, tiny_run
+from txl_dist.checkpoint.store import open_model
+from txl_dist.cluster.identity import Identity, discover, free_port
+from txl_dist.errors import UserError
+
+SCRIPT = ROOT / "launch" / "train.py"
+
+
+@pytest.fixture(scope="module")
+def expected(words, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("expected")
+    train(2, tiny_run(words, folder)).ok()
+    return folder
+
+
+def deepspeed(*options):
+    return ["deepspeed", f"--master_port={free_port()}", *options]
+
+
+@pytest.mark.parametrize("name", ["deepspeed", "torchrun", "mpiexec"])
+def test_two_ranks(name, expected, words, tmp_path):
+    if not shutil.which(name):
+        pytest.skip(f"no {name} here (the test-mpi extra has an mpiexec)")
+    (tmp_path / "hostfile").write_text("localhost slots=2\n")
+    launcher = {
+        "deepspeed": deepspeed("--hostfile", tmp_path / "hostfile", "--master_addr=127.0.0.1"),
+        "torchrun": ["torchrun", "--nproc-per-node=2", f"--master-port={free_port()}"],
+        "mpiexec": ["mpiexec", "-n", "2", sys.executable],
+    }[name]
+    outcome = command(*launcher, SCRIPT, *tiny_run(words, tmp_path / "run")).ok()
+    assert "2 rank(s)" in outcome.err and outcome.out.count("Trained 12 of 12") == 1
+    assert_same_run(tmp_path / "run", expected)
+
+
+def test_plain_python(expected, words, tmp_path):
+    command(sys.executable, SCRIPT, *tiny_run(words, tmp_path)).ok()
+    assert logged(tmp_path) == pytest.approx(logged(expected), abs=1e-4)
+
+
+def test_a_mistake_under_the_deepspeed_launcher():
+    command(*deepspeed("--num_gpus=2"), SCRIPT, "dmeo").refused("Did you mean 'demo'")
+
+
+def test_the_ranks_save_and_leave_when_the_launcher_is_killed(words, tmp_path):
+    arguments = tiny_run(words, tmp_path, "train.steps=1000000", "checkpoint.every=0")
+    with subprocess.Popen([*deepspeed("--num_gpus=2"), SCRIPT, *arguments]) as launcher:
+        try:
+            wait_for_step(tmp_path, 3)
+        finally:
+            orphans = psutil.Process(launcher.pid).children(recursive=True)
+            launcher.kill()
+
+    def running():
+        for process in orphans:
+            with suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    yield process
+
+    try:
+        wait_until(lambda: not any(running()), "the ranks to leave")
+    finally:
+        for process in running():
+            process.kill()
+    assert open_model(tmp_path).training["step"] == steps_logged(tmp_path)
+
+
+def test_a_batch_script_without_srun_is_one_process():
+    assert discover({"SLURM_NTASKS": "32", "SLURM_PROCID": "0", "SLURM_JOB_ID": "7"}) == Identity()
+
+
+def test_the_innermost_launcher_decides():
+    srun = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "3", "PMI_SIZE": "4"}
+    srun |= {"SLURM_STEP_NUM_NODES": "1", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
+    torchrun = {"RANK": "9", "WORLD_SIZE": "16", "MASTER_ADDR": "first", "MASTER_PORT": "5"}
+    assert discover(srun) == Identity("srun", 3, 4, 3, "127.0.0.1", 20112)
+    assert discover(srun | torchrun) == Identity("env", 9, 16, 0, "first", 5)
+
+
+def test_an_incomplete_environment_is_explained():
+    with pytest.raises(UserError, match="MASTER_ADDR"):
+        discover({"RANK": "0", "WORLD_SIZE": "2"})

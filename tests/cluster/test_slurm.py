@@ -1,0 +1,72 @@
+"""The real script on a real Slurm."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.support.ranks import steps_logged, train, wait_for_step, wait_until
+from tests.support.samples import assert_same_run, tiny_run
+from tests.support.slurm import private_slurm
+from txl_dist.checkpoint.store import open_model
+
+pytestmark = [
+    pytest.mark.slurm,
+    pytest.mark.xdist_group("slurm"),
+    pytest.mark.skipif(
+        not (shutil.which("slurmctld") and shutil.which("munged") and os.geteuid() == 0),
+        reason="needs root, and Slurm and munge installed (.ci/run does that)",
+    ),
+]
+ENDLESS = "train.steps=1000000"
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with private_slurm() as cluster:
+        yield cluster
+
+
+def test_the_job_survives_its_time_limit_and_preemption(slurm, words, tmp_path):
+    folder, config = tmp_path / "a run; $(with) odd 'words'", tmp_path / "config.yaml"
+    config.write_text("checkpoint: {every: 0}")
+    job = slurm.submit(config, *tiny_run(words, folder, ENDLESS))
+
+    def expect_requeue(restarts, signal):
+        wait_until(lambda: slurm.show(job, "Restarts") == str(restarts), "the requeue")
+        assert slurm.wait_while_running(job) == "PENDING"
+        step = open_model(folder).training["step"]
+        assert step == steps_logged(folder)
+        assert f"Stopped at step {step:,} on {signal}" in slurm.output(job)
+        return step
+
+    wait_for_step(folder, 3)
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # so the warning is now due
+    first = expect_requeue(1, "SIGUSR1")
+
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
+    wait_for_step(folder, first + 3)
+    slurm("sbatch", "--partition=urgent", "--nodes=2", "--wrap=true")
+    second = expect_requeue(2, "SIGTERM")
+
+    config.write_text(f"train: {{stop_at: {second + 3}}}")
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    wait_until(lambda: slurm.show(job, "JobState") == "COMPLETED", "the job's end")
+    assert f"Resuming from step {second:,}" in slurm.output(job)
+    train(2, [str(config), *tiny_run(words, tmp_path / "straight", ENDLESS)]).ok()
+    assert_same_run(folder, tmp_path / "straight")
+
+
+def test_scancel_saves_and_does_not_requeue(slurm, words, tmp_path):
+    job = slurm.submit("demo", *tiny_run(words, tmp_path, ENDLESS))
+    wait_for_step(tmp_path, 3)
+    slurm("scancel", job)
+    assert slurm.wait_while_running(job) == "CANCELLED"
+    assert open_model(tmp_path).training["step"] == steps_logged(tmp_path)
+
+
+def test_an_error_does_not_requeue(slurm):
+    job = slurm.submit("log.every=5")  # the default preset, whose data is not here
+    assert slurm.wait_while_running(job) == "FAILED"
+    assert slurm.show(job, "ExitCode") == "2:0"
+    assert slurm.output(job).count("txl prepare enwik8") == 1

@@ -1,0 +1,141 @@
+"""Signals, deaths, bad numbers, bad disks and bad shards."""
+
+import math
+import os
+import resource
+import shutil
+import signal
+from functools import partial
+
+import pytest
+
+from tests.support import faults, samples
+from tests.support.ranks import command, start_training, steps_logged, train, wait_for_step
+from tests.support.samples import assert_same_run, logged, saved_weights, tiny_run
+from txl_dist.checkpoint.store import open_model
+from txl_dist.data import prepare
+from txl_dist.inference.stream import Stream
+
+ENDLESS = ["train.steps=1000000", "checkpoint.every=0"]
+
+
+@pytest.mark.parametrize(("name", "rank"), [("SIGTERM", 1), ("SIGINT", 0), ("SIGUSR1", 1)])
+def test_a_signal_to_one_rank_makes_all_save_and_leave(name, rank, words, tmp_path):
+    with start_training(2, tiny_run(words, tmp_path, *ENDLESS)) as job:
+        wait_for_step(tmp_path, 2)
+        job.signal(rank, getattr(signal, name))
+        outcome = job.wait().ok(75)
+    assert outcome.err.count(f"on {name}.") == 1
+    assert open_model(tmp_path).training["step"] == steps_logged(tmp_path)
+
+
+def signal_during_validation():
+    read = Stream.read
+    Stream.read = lambda *arguments: (os.kill(os.getpid(), signal.SIGTERM), read(*arguments))[1]
+
+
+def test_validation_cut_short_by_a_signal_is_done_on_resume(words, tmp_path):
+    arguments = tiny_run(words, tmp_path, "eval.every=12")
+    train(2, arguments, signal_during_validation).ok(75)
+    assert open_model(tmp_path).training["step"] == 12 and logged(tmp_path, "valid/loss") == {}
+    train(2, arguments).ok()
+    assert list(logged(tmp_path, "valid/loss")) == [12]
+
+
+@pytest.mark.parametrize(("name", "victim"), [("SIGKILL", 0), ("SIGKILL", 1), ("SIGSTOP", 1)])
+def test_a_dead_or_frozen_rank_ends_the_job(name, victim, words, tmp_path):
+    with start_training(2, tiny_run(words, tmp_path, *ENDLESS, "run.timeout_s=5")) as job:
+        wait_for_step(tmp_path, 2)
+        job.signal(victim, getattr(signal, name))
+        job.wait([1 - victim]).refused("lost contact", status=1)
+
+
+def test_a_second_job_is_refused_until_the_first_is_killed(words, tmp_path):
+    arguments = tiny_run(words, tmp_path, *ENDLESS)
+    with start_training(1, arguments, faults.slow_steps) as first:
+        wait_for_step(tmp_path, 2)
+        train(2, arguments).refused("in use", f"process {first.processes[0].pid}")
+    train(1, [*arguments, "train.stop_at=2"]).ok()
+
+
+def work_elsewhere(folder):
+    os.chdir(folder / os.environ["RANK"])
+
+
+def test_ranks_that_do_not_share_the_run_folder_are_refused(words, tmp_path):
+    for rank in "01":
+        (tmp_path / rank).mkdir()
+    train(2, tiny_run(words, "run"), partial(work_elsewhere, tmp_path)).refused("all nodes share")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *(f"engine.zero_stage={stage}" for stage in range(4)),
+        "engine.precision=bf16",
+        "engine.precision=bf16 engine.zero_stage=3",
+        "engine.zero_stage=2 engine.offload=optimizer",
+        "engine.name=fairscale engine.zero_stage=2",
+    ],
+)
+def test_a_non_finite_step_is_skipped_everywhere_and_leaves_no_trace(options, words, tmp_path):
+    train(2, tiny_run(words, tmp_path, *options.split()), partial(faults.poison, {4})).ok()
+    assert [step for step, loss in logged(tmp_path).items() if loss is None] == [4]
+    assert logged(tmp_path, "optim/skipped_steps") == {n: int(n >= 4) for n in range(1, 13)}
+    saved = open_model(tmp_path)
+    assert saved.training["engine"]["updates"] == 11
+    for kind in ("weights", "exp_avg_sq", "memory"):
+        assert all(tensor.isfinite().all() for tensor in saved.tensors(kind).values())
+
+
+def test_a_run_that_keeps_diverging_stops_and_keeps_its_last_good_checkpoint(words, tmp_path):
+    settings = ["train.max_skipped_steps=5", "checkpoint.every=1", "checkpoint.keep=1"]
+    outcome = train(2, tiny_run(words, tmp_path, *settings), partial(faults.poison, range(4, 99)))
+    outcome.refused("diverged", "step 3 is kept", status=1)
+    assert open_model(tmp_path).training["step"] == 3
+    assert all(math.isfinite(weight.sum()) for weight in saved_weights(tmp_path).values())
+
+
+def limit_file_size_on_rank_1():
+    if os.environ["RANK"] == "1":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+
+def test_a_write_that_fails_on_one_rank_harms_no_checkpoint(words, tmp_path):
+    arguments = tiny_run(words, tmp_path, "checkpoint.keep=1")
+    train(2, [*arguments, "train.stop_at=4"]).ok()
+    train(2, arguments, limit_file_size_on_rank_1).refused("Step 12 was not saved", status=1)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000004"]
+    open_model(tmp_path).verify()
+
+
+@pytest.mark.parametrize("free_bytes", [0, 60_000])
+def test_a_full_disk(free_bytes, words, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if command("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk).statuses != [0]:
+        pytest.skip("needs the right to mount a small file system")
+    try:
+        arguments = tiny_run(words, disk / "run", "checkpoint.keep=1")
+        train(2, [*arguments, "train.stop_at=4"]).ok()
+        (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free - free_bytes))
+        train(2, arguments).refused("No space left on device", status=1)
+        (disk / "filler").unlink()
+        assert "Resuming from step 4" in train(2, arguments).ok().err
+        train(2, tiny_run(words, tmp_path / "straight")).ok()
+        assert_same_run(disk / "run", tmp_path / "straight")
+    finally:
+        command("umount", disk).ok()
+
+
+def test_a_damaged_shard_stops_all_ranks_after_a_save(tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare, "CHUNK_TOKENS", 20)
+    corpus = samples.prepared(tmp_path, "word")
+    arguments = tiny_run(corpus, tmp_path / "run", *ENDLESS)
+    train(2, [*arguments, "train.stop_at=1"]).ok()
+    ahead = open_model(tmp_path / "run").training["first_lane_offset"] // 320 + 2
+    shards = sorted(corpus.glob("train-*.tar"))
+    shard = shards[ahead % len(shards)]
+    os.truncate(shard, 2048)
+    train(2, arguments).refused(shard)
+    assert open_model(tmp_path / "run").training["step"] == steps_logged(tmp_path / "run") > 1
