@@ -18,6 +18,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 demo: install
 	$(BIN)/deepspeed launch/train.py
+	$(BIN)/txl generate runs/demo --prompt 'def ' --tokens 300 --temperature 0.7
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(TESTS)

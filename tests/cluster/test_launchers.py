@@ -34,7 +34,9 @@ def test_two_ranks(name, expected, words, tmp_path):
         pytest.skip(f"no {name} here (the test-mpi extra has an mpiexec)")
     (tmp_path / "hostfile").write_text("localhost slots=2\n")
     launcher = {
-        "deepspeed": deepspeed("--hostfile", tmp_path / "hostfile", "--master_addr=127.0.0.1"),
+        "deepspeed": deepspeed(
+            "--hostfile", tmp_path / "hostfile", "--master_addr=127.0.0.1", "--no_ssh_check"
+        ),
         "torchrun": ["torchrun", "--nproc-per-node=2", f"--master-port={free_port()}"],
         "mpiexec": ["mpiexec", "-n", "2", sys.executable],
     }[name]

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.reference import RELATIVE_CASES, Case
 from tests.support.samples import segment_losses
-from txl_dist.checkpoint.original import from_original
+from txl_dist.checkpoint.importers.original import from_original
 
 pytestmark = [
     pytest.mark.parametrize("name", RELATIVE_CASES),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from safetensors import safe_open
 
 from tests.support.samples import ROOT
-from txl_dist.checkpoint.original import from_original
+from txl_dist.checkpoint.importers.original import from_original
 from txl_dist.config import ModelConfig
 from txl_dist.model import TransformerXL
 

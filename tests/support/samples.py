@@ -36,6 +36,7 @@ TINY = {
     "optim.lr": 0.01,
     "optim.warmup_steps": 2,
     "eval.every": 0,
+    "eval.sample_tokens": 5,
     "log.every": 1,
 }
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 def activation_bytes(model: nn.Module, loss: Callable[[], Tensor]) -> dict[str, int]:
-    """Tensor bytes beyond weights and gradients: `kept` for the backward pass, and at the `peak`."""
+    """Tensor bytes beyond weights and gradients: `kept` for backward, and at the `peak`."""
     parameters = list(model.parameters())
     weights, kept = {parameter.untyped_storage().data_ptr() for parameter in parameters}, {}
 

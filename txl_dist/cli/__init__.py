@@ -19,6 +19,9 @@ COMMANDS = {
     "train": "train",
     "prepare": "prepare",
     "eval": "evaluate",
+    "generate": "generate",
+    "export": "export",
+    "import": "import_",
     "bench": "bench",
 }
 

@@ -4,11 +4,17 @@ import argparse
 import json
 import math
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from txl_dist import console
-from txl_dist.config import Config, override
+from txl_dist.config import override
 from txl_dist.errors import UserError
+from txl_dist.text import check_encoding
+
+if TYPE_CHECKING:
+    from txl_dist.cluster.group import Group
+    from txl_dist.inference.language_model import LanguageModel
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -54,12 +60,40 @@ def add_local_rank(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
 
 
-def with_eval_overrides(config: Config, overrides: list[str]) -> Config:
-    changed = override(config, overrides)
-    for text in overrides:
-        if not text.startswith(("eval.", "model.attention=")):
-            raise UserError(f"'{text}' cannot change a trained model. Only eval.* keys apply here.")
-    return changed
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding",
+        type=_encoding,
+        metavar="NAME",
+        help="for text that is not UTF-8 and has no BOM",
+    )
+
+
+def _encoding(name: str) -> str:
+    check_encoding(name)
+    return name
+
+
+def add_out(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier result in DIR")
+
+
+def open_language_model(args: argparse.Namespace, group: "Group") -> "LanguageModel":
+    """The model that the arguments of `add_model` name."""
+    from txl_dist.checkpoint.format import WEIGHTS
+    from txl_dist.checkpoint.store import open_model
+    from txl_dist.inference.frozen import frozen_model
+    from txl_dist.inference.language_model import LanguageModel
+
+    saved = open_model(args.model, group, best=args.best)
+    with group.together():
+        config = override(saved.config, args.overrides)
+        for text in args.overrides:
+            if not text.startswith(("eval.", "model.attention=")):
+                raise UserError(f"'{text}' cannot change a trained model. Only eval keys apply.")
+        model = frozen_model(config, saved.tensors(WEIGHTS), group.device)
+    return LanguageModel(model, saved.tokenizer, config)
 
 
 def print_json(values: dict[str, Any]) -> None:

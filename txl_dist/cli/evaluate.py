@@ -1,40 +1,117 @@
-"""Score a model on a split of a corpus."""
+"""Score a model on a split of a corpus, or on any text.
+
+The first token is context, and every other is scored once. Under a launcher, the ranks share
+the eval.lanes pieces of the text, and the result stays the same.
+"""
 
 import argparse
+import json
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from txl_dist import console
-from txl_dist.cli.arguments import add_local_rank, add_model, print_json, with_eval_overrides
+from txl_dist.cli.arguments import (
+    add_encoding,
+    add_local_rank,
+    add_model,
+    open_language_model,
+    print_json,
+)
 from txl_dist.cli.ranks import ranks
 from txl_dist.errors import UserError
+
+if TYPE_CHECKING:
+    from txl_dist.cluster.group import Group
+    from txl_dist.data.corpus import Tokens
+    from txl_dist.inference.language_model import LanguageModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--split", choices=["valid", "test"], default="valid")
+    parser.add_argument("--split", choices=["valid", "test"], help="default: valid")
     parser.add_argument("--data", metavar="DIR", help="a corpus other than the one trained on")
+    parser.add_argument("--text", metavar="FILE", help="score this file instead of a split")
+    parser.add_argument(
+        "--lines", action="store_true", help="score each line of --text alone; prints JSON Lines"
+    )
+    parser.add_argument(
+        "--per-token", type=Path, metavar="FILE", help="write each token's loss, as JSON Lines"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_encoding(parser)
     add_local_rank(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from txl_dist.checkpoint.format import WEIGHTS
-    from txl_dist.checkpoint.store import open_model
-    from txl_dist.data.locate import open_corpus
-    from txl_dist.inference.evaluate import evaluate
-    from txl_dist.inference.frozen import frozen_model
-
+    if args.text and (args.split or args.data):
+        raise UserError("--text replaces --split and --data. Give one or the other.")
+    if args.lines and (args.per_token or not args.text):
+        raise UserError("--lines needs --text, and does not go with --per-token.")
+    if args.text and args.per_token and args.per_token.resolve() == Path(args.text).resolve():
+        raise UserError("--per-token would overwrite the --text file. Name another.")
     with ranks() as group:
-        saved = open_model(args.model, group, best=args.best)
-        with group.together():
-            config = with_eval_overrides(saved.config, args.overrides)
-            corpus = open_corpus(args.data or config.data.path)
-            if corpus.tokenizer.fingerprint != saved.tokenizer.fingerprint:
-                raise UserError(f"{corpus.folder} and the model have different vocabularies.")
-            model = frozen_model(config, saved.tensors(WEIGHTS), group.device)
-        score = evaluate(model, corpus.split(args.split), config.resolved_eval(), group)
-        assert score is not None
-        names = ("tokens", "loss", "bpc", "ppl", "tokens_per_s")
-        if args.json:
-            print_json({name: getattr(score, name) for name in names})
-        else:
-            console.result("\n".join(f"{name:<13}{getattr(score, name):,g}" for name in names))
+        model = open_language_model(args, group)
+        (_score_lines if args.lines else _score_whole)(args, model, group)
+
+
+def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group") -> None:
+    from txl_dist.inference.evaluate import evaluate
+    from txl_dist.inference.per_token import per_token_file
+
+    with group.together():
+        text, about = _open_text(args, model)
+    settings = model.config.resolved_eval()
+    if settings.lanes < group.size:
+        console.warn(f"eval.lanes={settings.lanes} leaves some of the {group.size} ranks idle.")
+    recording: Any = nullcontext()
+    if args.per_token:
+        recording = per_token_file(args.per_token, text, model.tokenizer, group)
+    with recording as record:
+        score = evaluate(model.model, text, settings, group, record=record)
+
+    names = ("tokens", "loss", "bpc", "ppl", "tokens_per_s")
+    report = {name: getattr(score, name) for name in names} | about
+    report |= settings.model_dump(exclude={"every", "valid_tokens", "sample_tokens"})
+    if args.json:
+        print_json(report)
+    else:
+        for name, value in report.items():
+            console.result(f"{name:<14}{_readable(value)}")
+
+
+def _open_text(args: argparse.Namespace, model: "LanguageModel") -> tuple["Tokens", dict[str, Any]]:
+    from txl_dist.data.locate import open_corpus
+    from txl_dist.data.prepare import tokenize_file
+
+    if args.text:
+        return tokenize_file(args.text, model.tokenizer, args.encoding), {"text": args.text}
+    path = args.data or model.config.data.path
+    if path is None:
+        raise UserError("This model names no corpus. Give --data DIR or --text FILE.")
+    corpus, split = open_corpus(path), args.split or "valid"
+    if corpus.tokenizer.fingerprint != model.tokenizer.fingerprint:
+        raise UserError(
+            f"{path} and the model have different vocabularies. "
+            f"Prepare the text with: txl prepare ... --vocab {args.model}"
+        )
+    return corpus.split(split), {"data": path, "split": split}
+
+
+def _score_lines(args: argparse.Namespace, model: "LanguageModel", group: "Group") -> None:
+    from txl_dist.data.prepare import file_pieces
+    from txl_dist.inference.lines import score_lines, split_lines
+
+    lines = split_lines(file_pieces(args.text, model.tokenizer, args.encoding))
+    settings = model.config.resolved_eval()
+    scores = score_lines(model.model, model.tokenizer, settings, lines, group)
+    for number, score in enumerate(scores, start=1):
+        print_json({"line": number, **score._asdict()})
+
+
+def _readable(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.4f}" if value < 1000 else f"{value:,.0f}"
+    if type(value) is int:
+        return f"{value:,}"
+    return value if isinstance(value, str) else json.dumps(value)

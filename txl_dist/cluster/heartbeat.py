@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from txl_dist import console
-from txl_dist.cluster.stop import STOP
+from txl_dist.cluster.stop import PASSED_ON, STOP
 
 SECONDS_BETWEEN_BEATS = 1.0
 
@@ -35,7 +35,7 @@ class Heartbeat(threading.Thread):
             except RuntimeError:
                 _abandon()
             if anyone[1]:
-                STOP.ask("another rank's request")
+                STOP.ask(PASSED_ON)
             if not anyone[0]:
                 return
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 import psutil
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+PASSED_ON = "another rank's request"
 
 
 class StopRequest:

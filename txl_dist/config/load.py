@@ -32,8 +32,10 @@ def presets() -> dict[str, Path]:
 def load_config(source: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
     """`source` is a preset's name or a YAML file; `overrides` look like "train.steps=100"."""
     path = _locate(str(source or DEFAULT_PRESET), Path())
-    named_after_source = {"run.dir": f"runs/{path.stem}"}
-    return build_config(named_after_source | _read_with_parents(path) | _parse(overrides))
+    values, changes = {"run.dir": f"runs/{path.stem}"} | _read_with_parents(path), _parse(overrides)
+    if source is None and "run.init_from" in changes:  # the model named there has its own shape
+        values = {key: value for key, value in values.items() if not key.startswith("model.")}
+    return build_config(values | changes)
 
 
 def override(config: Config, overrides: Iterable[str]) -> Config:

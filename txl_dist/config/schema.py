@@ -202,6 +202,8 @@ class EvalConfig(Section):
     """Validate every so many steps and at the last one; 0 is never during training."""
     valid_tokens: PositiveInt | None = None
     """Validation during training scores only this many tokens. `txl eval` scores them all."""
+    sample_tokens: NonNegativeInt = 100
+    """Length of the sample that TensorBoard shows at each validation; 0 shows none."""
     tgt_len: PositiveInt | None = None
     """Tokens in a segment; as in training unless set."""
     mem_len: NonNegativeInt | None = None
@@ -210,6 +212,8 @@ class EvalConfig(Section):
     """Greater distances use this distance's position encoding."""
     same_length: bool = False
     """Every token attends to exactly `mem_len` tokens, itself included."""
+    zero_memory: bool = False
+    """Start from `mem_len` rows of zeros instead of an empty memory, as Hugging Face does."""
     lanes: PositiveInt = 1
     """Pieces of the text that are scored side by side, and shared among the ranks."""
     precision: Precision = "auto"

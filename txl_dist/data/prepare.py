@@ -1,7 +1,7 @@
 """Turns documents into a prepared corpus: tokenize, split, choose the vocabulary, write shards."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from txl_dist import files
-from txl_dist.data.corpus import CORPUS, Corpus
+from txl_dist.data.corpus import CORPUS, Corpus, Tokens
 from txl_dist.data.shards import Chunk, token_dtype, write_shard
-from txl_dist.data.sources import Document
+from txl_dist.data.sources import Document, find_files, read_documents
 from txl_dist.data.spool import Spool, Stretch
-from txl_dist.data.vocabulary import VocabularyBuilder
+from txl_dist.data.tokenizers import Tokenizer
+from txl_dist.data.vocabulary import FixedVocabulary, VocabularyBuilder
 from txl_dist.errors import UserError
 
 CHUNK_TOKENS = 1 << 20
@@ -50,6 +51,18 @@ def tokenize(documents: Iterable[Document], vocabulary: VocabularyBuilder, spool
         spool.start_document()
         for piece in vocabulary.kind.pieces(document.blocks, document.name, document.encoding):
             spool.append(vocabulary.provisional_ids(vocabulary.scan(piece)))
+
+
+def tokenize_file(path: str, tokenizer: Tokenizer, encoding: str | None = None) -> Tokens:
+    vocabulary = FixedVocabulary(tokenizer)
+    with Spool(vocabulary.dtype) as spool:
+        tokenize(read_documents(find_files([path]), encoding), vocabulary, spool)
+        return spool.mapped()
+
+
+def file_pieces(path: str, tokenizer: Tokenizer, encoding: str | None = None) -> Iterator[bytes]:
+    for document in read_documents(find_files([path]), encoding):
+        yield from tokenizer.pieces(document.blocks, document.name, document.encoding)
 
 
 def _hold_out(whole: Stretch) -> dict[str, Stretch]:

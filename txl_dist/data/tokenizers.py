@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from txl_dist import files, text
+from txl_dist import console, files, text
 from txl_dist.errors import UserError
 
 VOCAB_FILE = "vocab.json"
@@ -31,7 +31,8 @@ class Tokenizer(ABC):
     def encode(self, piece: bytes) -> np.ndarray: ...
 
     @abstractmethod
-    def spell(self, token: int) -> bytes: ...
+    def spell(self, token: int, previous: int | None = None) -> bytes:
+        """The token's text, where it follows `previous`."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
@@ -41,6 +42,23 @@ class Tokenizer(ABC):
     def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
         """One document's raw blocks, as pieces that `encode` can take one at a time."""
         return (block.encode() for block in text.decode(blocks, name, encoding))
+
+    def decode(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(map(self.spell, tokens, [None, *tokens]))
+
+    def label(self, token: int) -> str:
+        return self.spell(token).decode(errors="backslashreplace")
+
+    def count_unknown(self, piece: bytes) -> int:
+        return 0
+
+    @cached_property
+    def line_end(self) -> np.ndarray:
+        """The ids of a newline; none if the vocabulary does without."""
+        try:
+            return self.encode(b"\n")
+        except UserError:
+            return self.encode(b"")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -72,7 +90,7 @@ class ByteTokenizer(Tokenizer):
             raise UserError(f"The text holds the byte {unknown!r}, which the vocabulary lacks.")
         return ids
 
-    def spell(self, token: int) -> bytes:
+    def spell(self, token: int, previous: int | None = None) -> bytes:
         return bytes([self.symbols[token]])
 
     def settings(self) -> dict[str, Any]:
@@ -84,21 +102,27 @@ class ByteTokenizer(Tokenizer):
 
 
 class WordTokenizer(Tokenizer):
-    """Words between whitespace, and `eos` after every line."""
+    """Words between whitespace, and `eos` after every line. Any other word becomes `unk`."""
 
     kind, metric = "word", "ppl"
 
     def __init__(
-        self, symbols: Sequence[str], eos: str = "<eos>", unk: str | None = "<unk>"
+        self,
+        symbols: Sequence[str],
+        eos: str | None = "<eos>",
+        unk: str | None = "<unk>",
+        lowercase: bool = False,
     ) -> None:
-        self.symbols, self.eos, self.unk = list(symbols), eos, unk
+        self.symbols, self.eos, self.unk, self.lowercase = list(symbols), eos, unk, lowercase
 
     @classmethod
-    def from_symbols(cls, symbols: Sequence[str]) -> "WordTokenizer":
+    def from_symbols(cls, symbols: Sequence[str], lowercase: bool = False) -> "WordTokenizer":
         """Takes the line end and the unknown word from among the usual spellings."""
-        eos = next((name for name in ("<eos>", "<S>") if name in symbols), "<eos>")
+        eos = next((name for name in ("<eos>", "<S>") if name in symbols), None)
         unk = next((name for name in ("<unk>", "<UNK>") if name in symbols), None)
-        return cls(symbols, eos, unk)
+        if eos is None:
+            console.warn("The vocabulary has no <eos>, so line ends count as plain whitespace.")
+        return cls(symbols, eos, unk, lowercase)
 
     def __len__(self) -> int:
         return len(self.symbols)
@@ -107,24 +131,33 @@ class WordTokenizer(Tokenizer):
     def ids(self) -> dict[str, int]:
         return {symbol: i for i, symbol in enumerate(self.symbols)}
 
-    @staticmethod
-    def split(piece: bytes, eos: str = "<eos>") -> list[str]:
-        return piece.decode().replace("\n", f" {eos} ").split()
+    def split(self, piece: bytes) -> list[str]:
+        content = piece.decode(errors="replace")
+        content = content.lower() if self.lowercase else content
+        return (content.replace("\n", f" {self.eos} ") if self.eos else content).split()
 
     def encode(self, piece: bytes) -> np.ndarray:
-        words = self.split(piece, self.eos)
+        words = self.split(piece)
         unknown = -1 if self.unk is None else self.ids[self.unk]
         ids = np.fromiter(map(self.ids.get, words, repeat(unknown)), np.int32, len(words))
         if (ids < 0).any():
             raise UserError(f"The vocabulary has neither {words[ids.argmin()]!r} nor <unk>.")
         return ids
 
-    def spell(self, token: int) -> bytes:
-        symbol = self.symbols[token]
-        return b"\n" if symbol == self.eos else b" " + symbol.encode()
+    def count_unknown(self, piece: bytes) -> int:
+        return sum(word not in self.ids for word in self.split(piece))
+
+    def spell(self, token: int, previous: int | None = None) -> bytes:
+        if self.symbols[token] == self.eos:
+            return b"\n"
+        starts_line = previous is None or self.symbols[previous] == self.eos
+        return (b"" if starts_line else b" ") + self.symbols[token].encode(errors="replace")
+
+    def label(self, token: int) -> str:
+        return self.symbols[token]
 
     def settings(self) -> dict[str, Any]:
-        return {"symbols": self.symbols, "eos": self.eos, "unk": self.unk}
+        return {name: getattr(self, name) for name in ("symbols", "eos", "unk", "lowercase")}
 
     @classmethod
     def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:

@@ -65,7 +65,7 @@ class WordVocabulary(VocabularyBuilder):
 
 def _number_words(piece: bytes) -> tuple[list[str], np.ndarray]:
     numbers: dict[str, int] = defaultdict(count().__next__)
-    words = WordTokenizer.split(piece)
+    words = WordTokenizer([]).split(piece)
     local_ids = np.fromiter(map(numbers.__getitem__, words), np.uint32, len(words))
     return list(numbers), local_ids
 

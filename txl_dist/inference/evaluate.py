@@ -19,7 +19,7 @@ from txl_dist.cluster.group import Group
 from txl_dist.config import EvalConfig
 from txl_dist.data.corpus import Tokens
 from txl_dist.errors import UserError
-from txl_dist.inference.stream import CHUNK, Stream
+from txl_dist.inference.stream import CHUNK, Stream, reach
 from txl_dist.model import TransformerXL
 
 LANES_AT_ONCE = 16
@@ -85,7 +85,7 @@ def evaluate(
     if len(text) < 2:
         raise UserError("The text has fewer than 2 tokens, so there is nothing to score.")
     scored = min(len(text) - 1, limit or len(text))
-    pieces = _cut(scored, settings, model.config.n_layer)[group.rank :: group.size]
+    pieces = _cut(scored, settings, reach(model, settings))[group.rank :: group.size]
     nats, started = 0.0, time.perf_counter()
     total = sum(piece.stop - piece.start for piece in pieces)
     with group.together() as wishes, console.progress("scoring", total) as bar:
@@ -102,16 +102,14 @@ def evaluate(
     return Score(scored, math.fsum(group.gather(nats)), time.perf_counter() - started)
 
 
-def _cut(scored: int, settings: EvalConfig, n_layer: int) -> list[_Piece]:
-    assert settings.tgt_len is not None and settings.mem_len is not None
+def _cut(scored: int, settings: EvalConfig, warm_up: int) -> list[_Piece]:
+    assert settings.tgt_len is not None
     tgt_len, lanes = settings.tgt_len, settings.lanes
     segments = math.ceil(scored / tgt_len)
-    reach = n_layer * math.ceil(settings.mem_len / tgt_len) * tgt_len
     cuts = sorted({min(lane * segments // lanes * tgt_len, scored) for lane in range(lanes + 1)})
-    return [_Piece(max(start - reach, 0), start, stop) for start, stop in pairwise(cuts)]
+    return [_Piece(max(start - warm_up, 0), start, stop) for start, stop in pairwise(cuts)]
 
 
-@torch.inference_mode()
 def _losses(
     model: TransformerXL, text: Tokens, settings: EvalConfig, pieces: list[_Piece]
 ) -> Iterator[tuple[int, np.ndarray]]:
@@ -124,7 +122,7 @@ def _losses(
             length = min(step, longest - done)
             offsets = [piece.warm_up + done for piece in batch]
             ids = torch.from_numpy(np.stack([text.read(at, length + 1) for at in offsets]))
-            losses = model.softmax(stream.read(ids[:, :-1]), ids[:, 1:]).cpu().numpy()
+            losses = stream.score(ids[:, :-1], ids[:, 1:]).cpu().numpy()
             for piece, at, row in zip(batch, offsets, losses, strict=True):
                 skip = max(piece.start - at, 0)
                 yield at + skip + 1, row[skip : max(piece.stop - at, 0)]

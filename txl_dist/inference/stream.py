@@ -5,6 +5,8 @@ work never changes, so here each row is projected once. `tgt_len`, `mem_len` and
 then only decide each token's first visible key, and text can be fed in chunks of any size.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,13 @@ from txl_dist.model.layer import Keys, Layer
 from txl_dist.model.positions import relative_positions
 
 CHUNK = 1024  # the most tokens of a lane that are computed at once
+
+
+def reach(model: TransformerXL, settings: EvalConfig) -> int:
+    """How many tokens before a segment can affect it, rounded up to whole segments."""
+    assert settings.tgt_len is not None and settings.mem_len is not None
+    segments = math.ceil(settings.mem_len / settings.tgt_len)
+    return model.config.n_layer * segments * settings.tgt_len
 
 
 class _Cache:
@@ -28,10 +37,8 @@ class _Cache:
     def extend(self, new: Tensor, keep: int) -> Tensor:
         """The last `keep` old rows followed by the `new` ones: [2, B, H, keep + n, D]."""
         if self._end + new.size(3) > self._buffer.size(3):
-            self._buffer[:, :, :, :keep] = self._buffer[
-                :, :, :, self._end - keep : self._end
-            ].clone()
-            self._end = keep
+            kept = self._buffer[:, :, :, self._end - keep : self._end].clone()
+            self._buffer[:, :, :, :keep], self._end = kept, keep
         start, self._end = self._end, self._end + new.size(3)
         self._buffer[:, :, :, start : self._end] = new
         return self._buffer[:, :, :, start - keep : self._end]
@@ -44,34 +51,51 @@ class Stream:
     def __init__(self, model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> None:
         assert settings.tgt_len is not None and settings.mem_len is not None
         assert not model.training, "cached keys are valid only without dropout"
-        self.model, self._same_length = model, settings.same_length
+        self.model, self._settings, self._lanes = model, settings, lanes
         self._tgt_len, self._mem_len = settings.tgt_len, settings.mem_len
-        self._position = 0  # tokens read so far
-        like = next(model.parameters())
-        self._device = like.device
-        self._floor = like.new_zeros(lanes, 1, dtype=torch.long)  # each lane's earliest key
+        self._like = like = next(model.parameters())
 
-        window = self._mem_len if self._same_length else self._mem_len + self._tgt_len
+        window = self._mem_len if settings.same_length else self._mem_len + self._tgt_len
         self._caches = [_Cache(layer, lanes, window + CHUNK) for layer in model.layers]
         clamped = settings.clamp_len is not None and settings.clamp_len < window
         distances = (settings.clamp_len or 0) + 1 if clamped else window
-        table = relative_positions(distances, model.config.d_model, None, like.device).to(like)
+        table = relative_positions(distances, model.config.d_model, None, like.device)
         # Taking the same row from all changes no softmax, and leaves clamped distances with none.
-        table = table - table[0] if clamped else table
+        table = (table - table[0] if clamped else table).to(like)
         self._positions = [layer.project_positions(table).contiguous() for layer in model.layers]
+        self.forget()
+
+    @torch.inference_mode()
+    def forget(self) -> None:
+        """Starts every lane afresh."""
+        self._position = 0  # tokens read so far
+        self._earliest = -self._mem_len if self._settings.zero_memory else 0
+        zeros = self._like.new_zeros(1, -self._earliest, self.model.config.d_model)
+        for layer, cache in zip(self.model.layers, self._caches, strict=True):
+            cache.extend(layer.project_rows(zeros), keep=0)
 
     @torch.inference_mode()
     def read(self, tokens: Tensor) -> Tensor:
         """The last layer's output [B, T, d_model] for each lane's next tokens [B, T]."""
         return torch.cat([self._read_chunk(chunk) for chunk in tokens.split(CHUNK, dim=1)], dim=1)
 
-    def _read_chunk(self, tokens: Tensor) -> Tensor:
-        first = self._first_visible(torch.arange(tokens.size(1)) + self._position)
-        oldest = max(int(first[0]), 0)
-        keep = self._position - oldest
-        first_key = first.to(self._device, non_blocking=True).maximum(self._floor) - oldest
+    @torch.inference_mode()
+    def score(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        """Reads the tokens, and gives each target's negative log-likelihood [B, T]."""
+        return self.model.softmax(self.read(tokens), targets)
 
-        h = self.model.embedding(tokens, self._device)
+    @torch.inference_mode()
+    def predict(self, tokens: Tensor) -> Tensor:
+        """Reads the tokens, and gives the next one's log-probabilities [B, vocab_size]."""
+        return self.model.softmax.log_probabilities(self.read(tokens)[:, -1])
+
+    def _read_chunk(self, tokens: Tensor) -> Tensor:
+        device = self._like.device
+        first = self._first_visible(torch.arange(tokens.size(1)) + self._position)
+        keep = self._position - int(first[0])
+        first_key = (first - first[0]).to(device, non_blocking=True).expand(self._lanes, -1)
+
+        h = self.model.embedding(tokens, device)
         for layer, cache, r in zip(self.model.layers, self._caches, self._positions, strict=True):
             k, v = cache.extend(layer.project_rows(h), keep)
             h = layer.read(h, Keys(k, v, r, first_key), self.model.u_and_v)
@@ -79,6 +103,5 @@ class Stream:
         return h
 
     def _first_visible(self, positions: Tensor) -> Tensor:
-        if self._same_length:
-            return positions - self._mem_len + 1
-        return positions - positions % self._tgt_len - self._mem_len
+        behind = self._mem_len + (-1 if self._settings.same_length else positions % self._tgt_len)
+        return (positions - behind).clamp(min=self._earliest)

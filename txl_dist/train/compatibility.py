@@ -24,16 +24,19 @@ def check_resume(saved: SavedModel, config: Config, corpus: Corpus) -> None:
         console.say(f"Changed since the checkpoint: {change}")
 
 
-def check_initial(saved: SavedModel, config: Config, corpus: Corpus) -> None:
+def check_vocabulary(saved: SavedModel, config: Config, corpus: Corpus) -> None:
     source = config.run.init_from
     if saved.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
         raise UserError(
             f"The model at {source} and the corpus at {config.data.path} have different "
             f"vocabularies. Prepare the text with: txl prepare ... --vocab {source}"
         )
+
+
+def check_shape(saved: SavedModel, config: Config) -> None:
     if changes := _changes(_shape(saved.config), _shape(config)):
         raise UserError(
-            f"The model at {source} has another shape: {'; '.join(changes)}. "
+            f"The model at {config.run.init_from} has another shape: {'; '.join(changes)}. "
             "Leave those keys as the model has them."
         )
 

@@ -65,21 +65,24 @@ def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> 
     with group.together():
         own_lanes = lanes_of_rank(config.train.batch_size, group.rank, group.size)
         corpus = open_corpus(config.data.path)
-        config = _with_data(config, corpus)
-    if len(set(group.gather((corpus.fingerprint, config.model, config.train, config.optim)))) > 1:
-        raise UserError("The ranks see different configs or corpora. Give every node the same.")
 
     resumed = CheckpointStore(run_folder(config)).newest_sound(group)
     initial = None
     if config.run.init_from and not resumed:
         initial = open_model(config.run.init_from, group)
+    with group.together():
+        if initial:
+            compatibility.check_vocabulary(initial, config, corpus)
+        config = _completed(config, corpus, resumed or initial)
+    if len(set(group.gather((corpus.fingerprint, config.model, config.train, config.optim)))) > 1:
+        raise UserError("The ranks see different configs or corpora. Give every node the same.")
     capacity = min(group.gather(footprint.capacity_of(group.device, group.ranks_on_host)))
 
     with group.together():
         if resumed:
             compatibility.check_resume(resumed, config, corpus)
         if initial:
-            compatibility.check_initial(initial, config, corpus)
+            compatibility.check_shape(initial, config)
         lanes = _lanes(config, corpus, resumed)
         precision = resolve_precision(config.engine.precision, group.device)
         place = footprint.Placement(group.size, precision, group.device.type == "cuda")
@@ -100,15 +103,20 @@ def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> 
     return RunPlan(config, corpus, lanes, batches, setup, resumed, initial)
 
 
-def _with_data(config: Config, corpus: Corpus) -> Config:
+def _completed(config: Config, corpus: Corpus, source: SavedModel | None) -> Config:
+    """Adds what the data decides and, in fine-tuning, the model's shape where none is set."""
     assert config.data.path is not None
+    values = config.flat()
+    if source and config.run.init_from:
+        unset = source.config.model.shape().keys() - config.model.model_fields_set
+        values |= {f"model.{key}": getattr(source.config.model, key) for key in unset}
     declared, actual = config.model.vocab_size, len(corpus.tokenizer)
     if declared not in (None, actual):
         console.warn(f"model.vocab_size is {declared:,}, but the data has {actual:,}: using that.")
     if config.eval.every:
         corpus.split("valid")
     return build_config(
-        config.flat() | {"model.vocab_size": actual, "data.path": absolute(config.data.path)}
+        values | {"model.vocab_size": actual, "data.path": absolute(config.data.path)}
     )
 
 

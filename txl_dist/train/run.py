@@ -9,7 +9,7 @@ import torch
 
 from txl_dist import console
 from txl_dist.cluster.group import Group
-from txl_dist.cluster.stop import STOP
+from txl_dist.cluster.stop import PASSED_ON, STOP
 from txl_dist.config import Config
 from txl_dist.errors import EXIT_STOPPED, UserError
 from txl_dist.train.claim import claim, is_claimed_by
@@ -39,7 +39,7 @@ def train(config: Config, group: Group, deepspeed_extras: dict[str, Any] | None 
         if trainer.run():
             _summarise(trainer)
             return 0
-    reason = next(filter(None, group.gather(STOP.reason)))
+    reason = next(why for why in group.gather(STOP.reason) if why not in (None, PASSED_ON))
     console.say(f"Stopped at step {trainer.state.step:,} on {reason}. The same command resumes.")
     return EXIT_STOPPED
 

@@ -8,19 +8,17 @@ import torch
 from torch import Tensor
 
 from txl_dist import console
-from txl_dist.checkpoint.format import WEIGHTS
 from txl_dist.checkpoint.store import CheckpointStore
 from txl_dist.cluster.group import Group, Wishes
 from txl_dist.cluster.stop import STOP
 from txl_dist.data.lanes import derive_seed
 from txl_dist.errors import RunError, TxlError
-from txl_dist.inference.evaluate import evaluate
-from txl_dist.inference.frozen import frozen_model
 from txl_dist.train.engines.base import MicroBatch
 from txl_dist.train.plan import RunPlan
 from txl_dist.train.report import Reporter
 from txl_dist.train.schedule import learning_rate
 from txl_dist.train.state import load_state, save_state
+from txl_dist.train.validation import validate
 
 
 class Trainer:
@@ -92,25 +90,10 @@ class Trainer:
         return bool(on_schedule) and self.valid_loss is None
 
     def validate_if_due(self) -> None:
-        """Scores a gathered copy of the weights, exactly as `txl eval` would a checkpoint.
-
-        A stop request cuts it short; the resumed run then starts by doing it.
-        """
-        if not self.validation_is_due():
-            return
-        with self.report.meter.paused():
-            model = frozen_model(self.config, self.state.engine.tensors(WEIGHTS), self.group.device)
-            score = evaluate(
-                model,
-                self.plan.corpus.split("valid"),
-                self.config.resolved_eval(),
-                self.group,
-                limit=self.config.eval.valid_tokens,
-                interrupted=lambda: STOP.reason is not None,
-            )
-            if score is not None:
-                self.valid_loss = score.loss
-                self.report.validation(self.state.step, score)
+        """If a stop request cuts it short, the resumed run starts by doing it."""
+        if self.validation_is_due():
+            with self.report.meter.paused():
+                self.valid_loss = validate(self.state, self.plan, self.group, self.report)
 
     def save_is_due(self) -> bool:
         # While steps are being skipped, new checkpoints would only push out the good ones.

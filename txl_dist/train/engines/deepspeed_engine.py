@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import warnings
 from typing import Any
 
 import deepspeed
@@ -31,6 +32,8 @@ from txl_dist.train.engines.deepspeed_config import deepspeed_config
 def _initialize(objective: Objective, setup: EngineSetup) -> tuple[Any, torch.optim.Optimizer]:
     if not setup.deepspeed_extras:  # a user's settings may well ask for DeepSpeed's reports
         zero.logger.setLevel(logging.ERROR)
+    # About the names of the collectives that DeepSpeed calls, and once from every rank.
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
     # Declares none of DeepSpeed's compiled ops available. Otherwise it probes for each, and on a
     # CPU spends a minute compiling a shared-memory op that gloo can do without.
     deepspeed.ops.__compatible_ops__ = {}

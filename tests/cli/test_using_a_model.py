@@ -1,0 +1,161 @@
+"""eval, generate and export, and the Python API beside them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import txl_dist
+from tests.support import samples
+from tests.support.ranks import on_ranks, train
+from tests.support.samples import logged, saved_weights, tiny_run
+from txl_dist.cli import main
+
+TEXT = "w1 w0 never-seen\n\nw3 w0 w1 w2 w0"
+
+
+@pytest.fixture(scope="module")
+def run(words, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    train(1, tiny_run(words, folder, "checkpoint.every=4", "eval.every=4")).ok()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def byte_run(letters, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bytes")
+    train(1, tiny_run(letters, folder, "train.steps=1")).ok()
+    return folder
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def test_per_token_scores_of_a_file(run, txl, tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    options = ["--text", tmp_path / "text", "--per-token", tmp_path / "nll", "eval.mem_len=40"]
+    (report,) = json_lines(txl("eval", run, "--json", *options).ok().out)
+    rows = json_lines((tmp_path / "nll").read_text())
+    assert " ".join(row["token"] for row in rows) == "w0 <unk> <eos> <eos> w3 w0 w1 w2 w0 <eos>"
+    assert (report["tokens"], report["mem_len"]) == (10, 40)
+    assert report["loss"] == pytest.approx(sum(row["nll"] for row in rows) / 10)
+
+    model = txl_dist.load(run, mem_len=40)
+    assert model.score(TEXT).loss == report["loss"]
+    assert [token.nll for token in model.score_tokens(TEXT)] == pytest.approx(
+        [r["nll"] for r in rows]
+    )
+
+
+def test_several_ranks_write_the_same_file(run, txl, tmp_path):
+    options = ["eval", str(run), "--split", "test", "--json", "--per-token"]
+    (alone,) = json_lines(txl(*options, tmp_path / "alone").ok().out)
+    (shared,) = json_lines(
+        on_ranks(2, main, [*options, f"{tmp_path}/shared", "eval.lanes=5"]).ok().out
+    )
+    assert (shared["tokens"], shared["loss"]) == (alone["tokens"], pytest.approx(alone["loss"]))
+    rows = [json_lines((tmp_path / name).read_text()) for name in ("alone", "shared")]
+    assert rows[1] == [row | {"nll": pytest.approx(row["nll"], abs=1e-5)} for row in rows[0]]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["alone", "shared"]
+
+
+def test_each_line_is_scored_on_its_own(run, tmp_path):
+    lines = samples.prose(40).splitlines()
+    (tmp_path / "text").write_text("\n".join(lines) + "\n")
+    outcome = on_ranks(2, main, ["eval", str(run), "--text", f"{tmp_path}/text", "--lines"]).ok()
+    model = txl_dist.load(run)
+    assert json_lines(outcome.out) == [
+        {
+            "line": n,
+            "text": line,
+            "tokens": alone.tokens,
+            "nll": pytest.approx(alone.nats, abs=1e-4),
+        }
+        for n, line in enumerate(lines, start=1)
+        for alone in [model.score(f"\n{line}\n")]
+    ]
+
+
+def test_generate_follows_its_seed_and_the_api(run, txl, tmp_path):
+    def sample(*options):
+        return txl("generate", run, "--tokens", 30, *options).ok().out
+
+    first = sample("--prompt", "w1 w0", "--seed", 1)
+    assert len(first.replace("\n", " <eos> ").split()) == 30
+    assert first == txl_dist.load(run).generate("w1 w0", 30, txl_dist.Sampling(seed=1))
+    assert first != sample("--prompt", "w1 w0", "--seed", 2)
+    assert sample("--greedy") == sample("--top-k", 1) == sample("--temperature", 0)
+    (tmp_path / "prompt").write_text("w1 w0\r\n", "utf-16")
+    from_file = sample("--prompt-file", tmp_path / "prompt", "--seed", 1)
+    assert from_file == sample("--prompt", "w1 w0\n", "--seed", 1)
+    assert len({row["text"] for row in json_lines(sample("--samples", 3, "--json"))}) == 3
+
+
+def test_random_bytes_come_out_as_valid_utf8(byte_run):
+    options = ["--prompt", "caf\udce9", "--top-k", "0", "--seed", "0"]
+    assert "\ufffd" in on_ranks(1, main, ["generate", str(byte_run), *options]).ok().out
+
+
+def test_tensorboard_has_a_sample_at_each_validation(run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    board = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [event.step for event in board.Tensors("sample/text_summary")] == [4, 8, 12]
+
+
+def test_an_export_needs_neither_the_run_nor_the_corpus(txl, tmp_path):
+    corpus = samples.prepared(tmp_path / "data", "word")
+    train(1, tiny_run(corpus, tmp_path / "run", "train.steps=2")).ok()
+    txl("export", tmp_path / "run", "--out", tmp_path / "model").ok()
+    expected = txl_dist.load(tmp_path / "run").score(TEXT).loss
+    for name in ("run", "data"):
+        shutil.rmtree(tmp_path / name)
+    assert txl_dist.load(tmp_path / "model").score(TEXT).loss == expected
+    names = sorted(path.name for path in (tmp_path / "model").iterdir())
+    assert names == ["config.yaml", "manifest.json", "vocab.json", "weights-00000-000.safetensors"]
+
+
+def test_an_export_can_average_checkpoints(run, txl, tmp_path):
+    txl("export", run, "--average", 2, "--out", tmp_path).ok()
+    a, b = (saved_weights(run / "checkpoints" / f"step-{step:08d}") for step in (8, 12))
+    torch.testing.assert_close(
+        saved_weights(tmp_path), {name: (a[name] + b[name]) / 2 for name in a}
+    )
+
+
+def test_the_best_checkpoint_can_be_chosen(run, txl):
+    (report,) = json_lines(txl("eval", run, "--best", "--json").ok().out)
+    assert report["loss"] == pytest.approx(min(logged(run, "valid/loss").values()))
+
+
+def test_mistakes(run, byte_run, words, letters, txl, tmp_path):
+    (tmp_path / "empty").touch()
+    checkpoint = run / "checkpoints" / "step-00000004"
+    for arguments, mention in [
+        (["eval", tmp_path], "no model"),
+        (["eval", words], "holds a txl_dist corpus"),
+        (["eval", run, "--data", letters], "different vocabularies"),
+        (["eval", run, "--text", tmp_path / "empty"], "fewer than 2 tokens"),
+        (["eval", run, "--text", tmp_path / "absent"], "no file"),
+        (["eval", run, "model.n_layer=1"], "Only eval keys"),
+        (["eval", run, "eval.memlen=1"], "eval.mem_len"),
+        (["eval", run, "eval.mem_len=0", "eval.same_length=true"], "needs memory"),
+        (["eval", run, "--per-token", tmp_path], "needs a file"),
+        (["eval", byte_run, "--best"], "eval.every"),
+        (["generate", run, "--top-p", "2"], "top-p"),
+        (["generate", run, "--tokens", "-1"], "whole number"),
+        (["export", run, "--out", checkpoint, "--overwrite"], "is a checkpoint"),
+        (["export", run, "--average", 9, "--out", tmp_path / "x"], "checkpoint.keep"),
+        (["export", run, byte_run, "--out", tmp_path / "x"], "differ"),
+        (["evl"], "Did you mean 'eval'"),
+    ]:
+        txl(*arguments).refused(mention)
+
+
+def test_a_damaged_export_is_refused(run, txl, tmp_path):
+    txl("export", run, "--out", tmp_path).ok()
+    (weights,) = tmp_path.glob("*.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
+    txl("generate", tmp_path).refused(weights)

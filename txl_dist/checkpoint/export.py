@@ -1,0 +1,44 @@
+"""Exported models: weights, config and vocabulary, with no need of the run or the corpus."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from torch import Tensor
+
+from txl_dist.checkpoint.format import MODEL, WEIGHTS, SavedModel, TensorWriter, describe
+from txl_dist.config import Config
+from txl_dist.data.tokenizers import Tokenizer
+from txl_dist.errors import UserError
+
+
+def write_model(
+    out: Path,
+    config: Config,
+    tokenizer: Tokenizer,
+    weights: Iterable[tuple[str, Tensor]],
+    overwrite: bool = False,
+) -> None:
+    if MODEL.holds(out) and SavedModel.at(out).training:
+        raise UserError(f"{out} is a checkpoint, which an export never replaces.")
+    with MODEL.create(out, overwrite) as folder:
+        writer = TensorWriter(folder, WEIGHTS)
+        for name, tensor in weights:
+            writer.add(name, tensor)
+        describe(folder, config, tokenizer, writer.finish())
+
+
+def export(models: Sequence[SavedModel], out: Path, overwrite: bool = False) -> None:
+    """Writes the mean of the models' weights, with the first one's config."""
+    first, stored = models[0], [model.tensors(WEIGHTS) for model in models]
+    for model in models[1:]:
+        same_words = model.tokenizer.fingerprint == first.tokenizer.fingerprint
+        if model.config.model.shape() != first.config.model.shape() or not same_words:
+            raise UserError(f"{model.folder} and {first.folder} differ in shape or vocabulary.")
+
+    def mean(name: str) -> Tensor:
+        total = sum((weights[name].double() for weights in stored[1:]), stored[0][name].double())
+        return (total / len(stored)).float()
+
+    # Training from this config should start a run of its own.
+    config = first.config.model_copy(update={"run": Config().run})
+    write_model(out, config, first.tokenizer, ((name, mean(name)) for name in stored[0]), overwrite)

@@ -1,0 +1,43 @@
+"""Write a small folder with a model's weights, config and vocabulary."""
+
+import argparse
+from pathlib import Path
+
+from txl_dist import console
+from txl_dist.cli.arguments import add_out, whole_number
+from txl_dist.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "models",
+        nargs="+",
+        metavar="MODEL",
+        help="a run folder, a checkpoint or an export; the weights of several are averaged",
+    )
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--best", action="store_true", help="a run's best checkpoint")
+    which.add_argument(
+        "--average", type=whole_number(1), metavar="N", help="a run's N newest checkpoints"
+    )
+    add_out(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from txl_dist.checkpoint.export import export
+    from txl_dist.checkpoint.store import CheckpointStore, open_model
+
+    paths = args.models
+    if args.average:
+        paths = []
+        for folder in args.models:
+            found = CheckpointStore(Path(folder)).newest_first()
+            if len(found) < args.average:
+                raise UserError(
+                    f"{folder} has {len(found)} checkpoint(s), not {args.average}. "
+                    "checkpoint.keep decides how many a run keeps."
+                )
+            paths += found[: args.average]
+    models = [open_model(path, best=args.best) for path in paths]
+    export(models, args.out, args.overwrite)
+    console.result(f"{args.out}: from {', '.join(str(model.folder) for model in models)}")

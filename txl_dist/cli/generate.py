@@ -1,0 +1,71 @@
+"""Continue a prompt, and print the continuation alone."""
+
+import argparse
+import os
+import sys
+
+from txl_dist import console, text
+from txl_dist.cli.arguments import (
+    add_encoding,
+    add_model,
+    open_language_model,
+    print_json,
+    whole_number,
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    prompt = parser.add_mutually_exclusive_group()
+    prompt.add_argument("--prompt", default="", metavar="TEXT", help="default: a line end")
+    prompt.add_argument("--prompt-file", metavar="FILE")
+    parser.add_argument("--tokens", type=whole_number(0), default=200, metavar="N")
+    parser.add_argument(
+        "--top-k", type=whole_number(0), default=40, metavar="K", help="default: 40; 0 keeps all"
+    )
+    parser.add_argument("--top-p", type=float, default=1.0, metavar="P")
+    parser.add_argument("--temperature", type=float, default=1.0, metavar="T")
+    parser.add_argument("--greedy", action="store_true", help="always the likeliest token")
+    parser.add_argument("--seed", type=whole_number(0), metavar="S", help="default: a new one")
+    parser.add_argument("--samples", type=whole_number(1), default=1, metavar="N")
+    parser.add_argument("--json", action="store_true", help="print a JSON object for each sample")
+    add_encoding(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from txl_dist.cluster.group import Group
+    from txl_dist.data.prepare import file_pieces
+    from txl_dist.inference.generate import Sampling
+
+    sampling = Sampling(args.top_k, args.top_p, 0 if args.greedy else args.temperature, args.seed)
+    model = open_language_model(args, Group())
+    if args.prompt_file:
+        prompt = b"".join(file_pieces(args.prompt_file, model.tokenizer, args.encoding))
+    else:
+        prompt = os.fsencode(args.prompt)
+        if model.tokenizer.kind != "byte":
+            prompt = "".join(text.decode([prompt], "The prompt", args.encoding)).encode()
+    if unknown := model.tokenizer.count_unknown(prompt):
+        console.warn(f"{unknown:,} of the prompt's tokens are not in the vocabulary.")
+
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    if args.samples == 1 and not args.json:
+        for (piece,) in model.stream(prompt, args.tokens, sampling):
+            console.result(_harmless(piece), end="")
+        if sys.stdout.isatty():
+            console.result("")
+        return
+    for number, sample in enumerate(model.sample(prompt, args.samples, args.tokens, sampling), 1):
+        if args.json:
+            print_json({"sample": number, "text": sample})
+        else:
+            console.result(f"--- sample {number} ---\n{_harmless(sample)}")
+
+
+def _harmless(sample: str) -> str:
+    """A model can emit control characters, which a terminal would obey."""
+    if not sys.stdout.isatty():
+        return sample
+    return "".join(
+        "\ufffd" if (c < " " and c not in "\n\t") or "\x7f" <= c <= "\x9f" else c for c in sample
+    )

@@ -1,0 +1,88 @@
+"""Continues a text, one sampled token at a time."""
+
+import codecs
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from txl_dist.config import EvalConfig
+from txl_dist.data.tokenizers import Tokenizer
+from txl_dist.errors import RunError, UserError
+from txl_dist.inference.stream import CHUNK, Stream, reach
+from txl_dist.model import TransformerXL
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature applies first, then top-k, then top-p."""
+
+    top_k: int = 40  # 0 keeps every token
+    top_p: float = 1.0
+    temperature: float = 1.0  # 0 is greedy
+    seed: int | None = None  # None draws a new one
+
+    def __post_init__(self) -> None:
+        if self.top_k < 0:
+            raise UserError(f"top-k must be 0 or more, not {self.top_k}.")
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
+        if not 0 <= self.temperature < math.inf:
+            raise UserError(f"The temperature must be 0 or more, not {self.temperature}.")
+
+    def draw(self, log_probabilities: Tensor, generator: torch.Generator) -> Tensor:
+        """[B, vocab_size] to [B, 1]."""
+        if self.temperature == 0:
+            return log_probabilities.argmax(-1, keepdim=True)
+        vocab_size = log_probabilities.size(-1)
+        scores, tokens = log_probabilities.topk(min(self.top_k or vocab_size, vocab_size))
+        probabilities = ((scores - scores[:, :1]).double() / self.temperature).softmax(-1)
+        if self.top_p < 1:
+            probabilities *= probabilities.cumsum(-1) - probabilities < self.top_p
+        return tokens.gather(1, probabilities.multinomial(1, generator=generator))
+
+
+@torch.inference_mode()
+def generate(
+    model: TransformerXL,
+    settings: EvalConfig,
+    prompt: Sequence[int],
+    tokens: int,
+    sampling: Sampling,
+    samples: int = 1,
+) -> Iterator[list[int]]:
+    """Yields the next token of every sample, `tokens` times."""
+    assert len(prompt) > 0 and settings.tgt_len is not None
+    generator = torch.Generator(next(model.parameters()).device)
+    generator.seed() if sampling.seed is None else generator.manual_seed(sampling.seed)
+
+    # Whole segments beyond the model's reach change nothing, so they are not read.
+    last_segment = (len(prompt) - 1) // settings.tgt_len * settings.tgt_len
+    read = torch.tensor(prompt[max(last_segment - reach(model, settings), 0) :])
+    *earlier, newest = read.expand(samples, -1).split(CHUNK, dim=1)
+    stream = Stream(model, settings, samples)
+    for chunk in earlier:
+        stream.read(chunk)
+    for _ in range(tokens):
+        log_probabilities = stream.predict(newest)
+        if log_probabilities.isnan().any():
+            raise RunError("The model's predictions are not numbers: its weights have diverged.")
+        newest = sampling.draw(log_probabilities, generator).cpu()
+        yield newest[:, 0].tolist()
+
+
+class Speller:
+    """Turns tokens into text as they come, holding back a character until it is whole."""
+
+    def __init__(self, tokenizer: Tokenizer, after: int) -> None:
+        self._tokenizer, self._previous = tokenizer, after
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def add(self, token: int) -> str:
+        spelling, self._previous = self._tokenizer.spell(token, self._previous), token
+        return self._decoder.decode(spelling)
+
+    def finish(self) -> str:
+        return self._decoder.decode(b"", final=True)

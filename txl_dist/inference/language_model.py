@@ -1,0 +1,103 @@
+"""A trained model with its tokenizer and evaluation settings: the Python API."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from txl_dist.checkpoint.format import WEIGHTS
+from txl_dist.checkpoint.store import open_model
+from txl_dist.cluster.group import Group
+from txl_dist.config import Config, build_config
+from txl_dist.data.corpus import ArrayTokens
+from txl_dist.data.tokenizers import Tokenizer
+from txl_dist.errors import UserError
+from txl_dist.inference.evaluate import Recorder, Score, evaluate
+from txl_dist.inference.frozen import frozen_model
+from txl_dist.inference.generate import Sampling, Speller, generate
+from txl_dist.inference.lines import LineScore, score_lines
+from txl_dist.model import TransformerXL
+
+Text = str | bytes
+
+
+class TokenScore(NamedTuple):
+    token: str
+    id: int
+    nll: float
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    model: TransformerXL
+    tokenizer: Tokenizer
+    config: Config
+
+    def score(self, text: Text) -> Score:
+        """The same as `txl eval --text` on a file with this content."""
+        return self._evaluate(self._document(text))
+
+    def score_tokens(self, text: Text) -> list[TokenScore]:
+        """The loss of each token after the first, in order."""
+        ids = self._document(text)
+        losses = np.zeros(len(ids))
+        self._evaluate(ids, lambda at, run: np.copyto(losses[at : at + len(run)], run))
+        pairs = zip(ids[1:].tolist(), losses[1:].tolist(), strict=True)
+        return [TokenScore(self.tokenizer.label(token), token, nll) for token, nll in pairs]
+
+    def score_lines(self, lines: Iterable[Text]) -> list[LineScore]:
+        """Each line on its own, as `txl eval --lines` does."""
+        settings, encoded = self.config.resolved_eval(), map(_as_bytes, lines)
+        return list(score_lines(self.model, self.tokenizer, settings, encoded, Group()))
+
+    def generate(self, prompt: Text, tokens: int = 200, sampling: Sampling | None = None) -> str:
+        """The continuation, without the prompt."""
+        return self.sample(prompt, 1, tokens, sampling)[0]
+
+    def sample(
+        self, prompt: Text, samples: int, tokens: int = 200, sampling: Sampling | None = None
+    ) -> list[str]:
+        """Several continuations, computed in one batch."""
+        pieces = self.stream(prompt, tokens, sampling, samples)
+        return ["".join(sample) for sample in zip(*pieces, strict=True)]
+
+    def stream(
+        self, prompt: Text, tokens: int = 200, sampling: Sampling | None = None, samples: int = 1
+    ) -> Iterator[list[str]]:
+        """Yields each sample's next bit of text, which is empty in the middle of a character."""
+        ids = self.tokenizer.encode(_as_bytes(prompt)).tolist() or self.tokenizer.line_end.tolist()
+        if not ids:
+            raise UserError("The prompt is empty, and this model has no line end to start from.")
+        spellers = [Speller(self.tokenizer, after=ids[-1]) for _ in range(samples)]
+        settings = self.config.resolved_eval()
+        for drawn in generate(self.model, settings, ids, tokens, sampling or Sampling(), samples):
+            yield list(map(Speller.add, spellers, drawn))
+        yield [speller.finish() for speller in spellers]
+
+    def _document(self, text: Text) -> np.ndarray:
+        pieces = self.tokenizer.pieces([_as_bytes(text)], "The text", None)
+        return np.concatenate([np.empty(0, np.int64), *map(self.tokenizer.encode, pieces)])
+
+    def _evaluate(self, ids: np.ndarray, record: Recorder | None = None) -> Score:
+        score = evaluate(self.model, ArrayTokens(ids), self.config.resolved_eval(), record=record)
+        assert score is not None
+        return score
+
+
+def _as_bytes(text: Text) -> bytes:
+    return text.encode(errors="surrogateescape") if isinstance(text, str) else text
+
+
+def load(
+    path: str | Path, device: str | torch.device | None = None, **eval_keys: Any
+) -> LanguageModel:
+    """Opens a run folder, a checkpoint or an export. Keywords are `eval` keys, as `mem_len=64`."""
+    saved = open_model(path)
+    changes = {f"eval.{key}": value for key, value in eval_keys.items()}
+    config = build_config(saved.config.flat() | changes)
+    place = Group().device if device is None else torch.device(device)
+    model = frozen_model(config, saved.tensors(WEIGHTS), place)
+    return LanguageModel(model, saved.tokenizer, config)

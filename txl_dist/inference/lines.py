@@ -1,0 +1,70 @@
+"""Scores each line of a text on its own, from empty memory, for ranking sentences."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from txl_dist.cluster.group import Group
+from txl_dist.config import EvalConfig
+from txl_dist.data.tokenizers import Tokenizer
+from txl_dist.inference.evaluate import LANES_AT_ONCE, TOKENS_AT_ONCE
+from txl_dist.inference.stream import Stream
+from txl_dist.model import TransformerXL
+
+
+class LineScore(NamedTuple):
+    text: str
+    tokens: int
+    nll: float  # in all, in nats
+
+
+def split_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    held = b""
+    for piece in pieces:
+        *whole, held = (held + piece).split(b"\n")
+        yield from whole
+    if held:
+        yield held
+
+
+@torch.inference_mode()
+def score_lines(
+    model: TransformerXL,
+    tokenizer: Tokenizer,
+    settings: EvalConfig,
+    lines: Iterable[bytes],
+    group: Group,
+) -> Iterator[LineScore]:
+    """A line end is the context, so every token is scored, the line's own end included."""
+    stream, lines = Stream(model, settings, LANES_AT_ONCE), iter(lines)
+    while True:
+        with group.together():
+            batches = [list(islice(lines, LANES_AT_ONCE)) for _ in range(group.size)]
+            scores = _score_batch(stream, tokenizer, batches[group.rank])
+        if not batches[0]:
+            return
+        yield from (score for batch in group.gather(scores) for score in batch)
+
+
+def _score_batch(stream: Stream, tokenizer: Tokenizer, lines: list[bytes]) -> list[LineScore]:
+    rows = [
+        torch.from_numpy(
+            np.concatenate([tokenizer.line_end, tokenizer.encode(line + b"\n")])
+        ).long()
+        for line in lines
+    ]
+    filler = [torch.zeros(2, dtype=torch.long)] * LANES_AT_ONCE
+    ids = pad_sequence([*rows, *filler], batch_first=True)[:LANES_AT_ONCE]
+    stream.forget()
+    step = TOKENS_AT_ONCE // LANES_AT_ONCE
+    chunks = zip(ids[:, :-1].split(step, dim=1), ids[:, 1:].split(step, dim=1), strict=True)
+    losses = torch.cat([stream.score(*chunk) for chunk in chunks], dim=1).double().cpu()
+    counts = [max(len(row) - 1, 0) for row in rows]
+    return [
+        LineScore(line.decode(errors="replace"), count, float(losses[lane, :count].sum()))
+        for lane, (line, count) in enumerate(zip(lines, counts, strict=True))
+    ]

@@ -1,0 +1,61 @@
+"""Writes each token's loss in text order, though lanes and ranks finish them out of order."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from txl_dist import files
+from txl_dist.cluster.group import Group
+from txl_dist.data.corpus import Tokens
+from txl_dist.data.tokenizers import Tokenizer
+from txl_dist.errors import UserError
+from txl_dist.inference.evaluate import Recorder
+
+BLOCK = 1 << 16
+
+
+@contextmanager
+def per_token_file(
+    path: Path, text: Tokens, tokenizer: Tokenizer, group: Group
+) -> Iterator[Recorder]:
+    """Each rank fills its own places in a sparse file of floats; rank 0 then adds the files up."""
+    scratch = group.on_leader(lambda: _scratch_beside(path))
+    try:
+        with group.together():
+            descriptor = os.open(scratch / str(group.rank), os.O_WRONLY | os.O_CREAT)
+        with os.fdopen(descriptor, "wb", buffering=0) as own:
+            own.truncate(4 * len(text))
+            yield lambda offset, losses: os.pwrite(descriptor, losses.tobytes(), 4 * offset)
+        group.gather(None)  # every rank has closed its file
+        group.on_leader(lambda: _merge(scratch, path, text, tokenizer))
+    finally:
+        if group.is_leader:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _scratch_beside(path: Path) -> Path:
+    if path.exists() and not path.is_file():
+        raise UserError(f"--per-token needs a file to write, and {path} is not one.")
+    scratch = files.partial_name(path.absolute())
+    scratch.mkdir(parents=True)
+    return scratch
+
+
+def _merge(scratch: Path, path: Path, text: Tokens, tokenizer: Tokenizer) -> None:
+    parts, label = list(scratch.iterdir()), cache(lambda token: json.dumps(tokenizer.label(token)))
+    with (scratch / "merged").open("w") as out:
+        for start in range(1, len(text), BLOCK):
+            count = min(BLOCK, len(text) - start)
+            each = [np.fromfile(part, np.float32, count, offset=4 * start) for part in parts]
+            pairs = zip(text.read(start, count).tolist(), np.sum(each, 0).tolist(), strict=True)
+            for token, nll in pairs:
+                number = f"{nll:.9g}" if math.isfinite(nll) else "null"
+                out.write(f'{{"token": {label(token)}, "id": {token}, "nll": {number}}}\n')
+    files.commit(scratch / "merged", path)
