@@ -1,8 +1,9 @@
 # Source: Dai et al. 2019, the 12-layer enwik8 model, from the authors' base script.
-# Target: 1.06 bpc on test.
+# Target: 1.06 bpc on test, under the `paper` protocol.
 # Departure: 24 lanes instead of 22, which 8 GPUs do not divide.
 data:
   path: data/enwik8
+  dataset: enwik8
 model:
   n_layer: 12
   d_model: 512

@@ -68,3 +68,15 @@ def txl(capsys):
         return Outcome([status], *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def site(monkeypatch, tmp_path):
+    """A local web server, with a fresh download cache and no pauses between tries."""
+    from tests.support.server import serving
+    from txl_dist.data import download
+
+    monkeypatch.setattr(download, "PAUSES_S", (0, 0, 0))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with serving() as server:
+        yield server

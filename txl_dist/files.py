@@ -10,7 +10,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -129,20 +129,30 @@ class Format:
         except (OSError, ValueError, KeyError, TypeError):
             return False
 
-    @contextmanager
-    def create(self, out: Path, overwrite: bool = False) -> Iterator[Path]:
-        """A folder to fill, which becomes `out` only if the block ends well."""
-        out = out.resolve()
+    def check_free(self, out: Path, overwrite: bool) -> bool:
+        """Refuses an `out` that must not be replaced. Returns whether something is there."""
         occupied = out.exists() and (not out.is_dir() or any(out.iterdir()))
         if occupied and not self.holds(out):
             raise UserError(f"{out} exists and is not a {self.name}. Choose another --out.")
         if occupied and not overwrite:
             raise UserError(f"{out} already holds a {self.name}. Pass --overwrite to replace it.")
+        if occupied:
+            with suppress(DamagedError):
+                own = {MANIFEST, *self.read(out)["files"]}
+                if other := next((path for path in out.iterdir() if path.name not in own), None):
+                    raise UserError(f"Replacing {out} would delete {other.name}. Move that first.")
+        return occupied
+
+    @contextmanager
+    def create(self, out: Path, overwrite: bool = False) -> Iterator[Path]:
+        """A folder to fill, which becomes `out` only if the block ends well."""
+        out = out.resolve()
+        self.check_free(out, overwrite)
         partial = partial_name(out)
         partial.mkdir(parents=True)
         try:
             yield partial
-            if occupied:
+            if self.check_free(out, overwrite):
                 discard(out)
             commit(partial, out)
         finally:

@@ -29,6 +29,14 @@ def marked_encoding(start: bytes) -> str | None:
     return next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
 
 
+def looks_wide(start: bytes) -> bool:
+    """Whether these bytes seem to be UTF-16 or UTF-32: by their mark, or NULs at every other."""
+    if marked_encoding(start) not in (None, "utf-8"):
+        return True
+    nuls = [start[first:4096:2].count(0) / max(len(start[first:4096:2]), 1) for first in (0, 1)]
+    return max(nuls) > 0.6 and min(nuls) < 0.6
+
+
 def read_text(path: Path, encoding: str | None = None, mend: str | None = None) -> str:
     return "".join(decode([path.read_bytes()], str(path), encoding, mend))
 

@@ -6,6 +6,7 @@ import pytest
 import webdataset
 
 from txl_dist import files
+from txl_dist.config import DataConfig
 from txl_dist.data import corpus as corpus_module
 from txl_dist.data import prepare, sources
 from txl_dist.data.corpus import CORPUS, Corpus
@@ -128,6 +129,6 @@ def test_a_bad_source_leaves_nothing_behind(txl, tmp_path, content, mention):
 
 
 def test_the_builtin_corpus_is_pythons_own_text():
-    train = open_corpus("builtin:python").split("train")
+    train = open_corpus(DataConfig(path="builtin:python")).split("train")
     text = train.read(0, len(train)).astype(np.uint8).tobytes()
     assert len(text) > 3_000_000 and text.count(b"\ndef ") > 1000

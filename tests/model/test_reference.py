@@ -34,7 +34,7 @@ def test_twenty_updates(name, attention):
     adam, memory = torch.optim.Adam(model.parameters(), 3e-3), model.empty_memory(4, mem_len)
     losses, norms = [], []
     for segment in case.tensors["train_tokens"].long().unfold(1, tgt_len + 1, tgt_len).unbind(1):
-        nll, memory = model(segment[:, :-1], segment[:, 1:], memory, **case.window)
+        nll, memory, _ = model(segment[:, :-1], segment[:, 1:], memory, **case.window)
         adam.zero_grad()
         nll.mean().backward()
         losses.append(nll.mean().detach())

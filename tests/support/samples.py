@@ -71,12 +71,13 @@ def tiny_model(**changes):
     return TransformerXL(ModelConfig(**shape | rest | changes)).eval()
 
 
-def segment_losses(model, tokens, tgt_len, mem_len, **window):
+def segment_losses(model, tokens, tgt_len, mem_len, starts=None, **window):
     """The training forward pass over [B, n + 1] tokens, segment by segment from empty memory."""
     memory, losses = model.empty_memory(len(tokens), mem_len), []
     for start in range(0, tokens.size(1) - 1, tgt_len):
         segment = tokens[:, start : start + tgt_len + 1]
-        nll, memory = model(segment[:, :-1], segment[:, 1:], memory, **window)
+        marks = None if starts is None else starts[:, start : start + tgt_len]
+        nll, memory, _ = model(segment[:, :-1], segment[:, 1:], memory, starts=marks, **window)
         losses.append(nll)
     return torch.cat(losses, dim=1)
 

@@ -51,7 +51,7 @@ def plain_training(arguments):
             tokens = torch.tensor(np.stack([text.read(at, tgt_len + 1) for at in offsets]))
             saw_rare_word.add(bool(tokens.max() >= config.model.cutoffs[-1]))
             torch.manual_seed(derive_seed("dropout", config.run.seed, step, first))
-            nll, memories[first] = model(tokens[:, :-1], tokens[:, 1:], memories[first])
+            nll, memories[first], _ = model(tokens[:, :-1], tokens[:, 1:], memories[first])
             (nll.mean() / len(memories)).backward()
             losses[step] += nll.mean().item() / len(memories)
         norms[step] = torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or 1e9).item()
@@ -138,8 +138,8 @@ def follow_the_reference_curve():
         memory = engine.model.empty_memory(2, mem_len)
         own = case.tensors["train_tokens"].long().chunk(2)[group.rank]
         for step, segment in enumerate(own.unfold(1, tgt_len + 1, tgt_len).unbind(1)):
-            loss, memory = engine.accumulate(MicroBatch(segment), memory)
-            norm, mean = engine.step(3e-3), sum(group.gather(loss.item())) / 2
+            losses, memory = engine.accumulate(MicroBatch(segment), memory)
+            norm, mean = engine.step(3e-3), sum(group.gather(losses["loss"].item())) / 2
             assert mean == pytest.approx(case.tensors["train_loss"][step].item(), abs=1e-4)
             assert norm == pytest.approx(case.tensors["train_grad_norm"][step].item(), abs=1e-4)
 

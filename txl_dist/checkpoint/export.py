@@ -29,7 +29,7 @@ def write_model(
 
 def export(models: Sequence[SavedModel], out: Path, overwrite: bool = False) -> None:
     """Writes the mean of the models' weights, with the first one's config."""
-    first, stored = models[0], [model.tensors(WEIGHTS) for model in models]
+    first, stored = models[0], [model.weights() for model in models]
     for model in models[1:]:
         same_words = model.tokenizer.fingerprint == first.tokenizer.fingerprint
         if model.config.model.shape() != first.config.model.shape() or not same_words:

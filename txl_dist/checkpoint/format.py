@@ -15,13 +15,13 @@ from torch import Tensor
 from txl_dist import files
 from txl_dist.config import Config, build_config, to_yaml
 from txl_dist.config.load import read_keys
-from txl_dist.data.tokenizers import Tokenizer, load_tokenizer
+from txl_dist.data.tokenizers import VOCAB_FILE, Tokenizer, load_tokenizer
 from txl_dist.errors import DamagedError, RunError
 from txl_dist.model import Memory
 
 MODEL = files.Format("txl_dist model", version=1)
 CONFIG_FILE = "config.yaml"
-WEIGHTS, MOMENTS, MEMORY = "weights", ("exp_avg", "exp_avg_sq"), "memory"
+WEIGHTS, MOMENTS, AVERAGE, MEMORY = "weights", ("exp_avg", "exp_avg_sq"), "average", "memory"
 FILE_BYTES = 1 << 28  # about the most that a rank holds back before writing
 
 
@@ -126,17 +126,20 @@ class SavedModel:
 
     @cached_property
     def config(self) -> Config:
-        files.verify(self.folder / CONFIG_FILE, self.manifest["files"][CONFIG_FILE])
-        return build_config(read_keys(self.folder / CONFIG_FILE))
+        return build_config(read_keys(self._verified(CONFIG_FILE)))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.folder, self.manifest["files"])
+        return load_tokenizer(self._verified(VOCAB_FILE))
 
     def verify(self, *, model_only: bool = False, share: slice = slice(None)) -> None:
-        for name, seal in list(self.manifest["files"].items())[share]:
+        for name in list(self.manifest["files"])[share]:
             if not (model_only and name.startswith((*MOMENTS, MEMORY))):
-                files.verify(self.folder / name, seal)
+                self._verified(name)
+
+    def weights(self) -> Mapping[str, Tensor]:
+        """Those to use: their running mean, in a run that keeps one."""
+        return self.tensors(AVERAGE) or self.tensors(WEIGHTS)
 
     def tensors(self, kind: str) -> Mapping[str, Tensor]:
         names = [name for name in self.manifest["files"] if name.startswith(f"{kind}-")]
@@ -150,3 +153,7 @@ class SavedModel:
             return Memory(tuple(rows), torch.stack([stored[f"{lane}.filled"] for lane in lanes]))
 
         return [memory(lanes) for lanes in batches]
+
+    def _verified(self, name: str) -> Path:
+        files.verify(self.folder / name, self.manifest["files"][name])
+        return self.folder / name

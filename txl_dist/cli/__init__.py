@@ -22,6 +22,7 @@ COMMANDS = {
     "generate": "generate",
     "export": "export",
     "import": "import_",
+    "plan": "plan",
     "bench": "bench",
 }
 

@@ -60,7 +60,7 @@ def add_local_rank(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
 
 
-def add_encoding(parser: argparse.ArgumentParser) -> None:
+def add_encoding(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--encoding",
         type=_encoding,
@@ -81,7 +81,6 @@ def add_out(parser: argparse.ArgumentParser) -> None:
 
 def open_language_model(args: argparse.Namespace, group: "Group") -> "LanguageModel":
     """The model that the arguments of `add_model` name."""
-    from txl_dist.checkpoint.format import WEIGHTS
     from txl_dist.checkpoint.store import open_model
     from txl_dist.inference.frozen import frozen_model
     from txl_dist.inference.language_model import LanguageModel
@@ -92,7 +91,7 @@ def open_language_model(args: argparse.Namespace, group: "Group") -> "LanguageMo
         for text in args.overrides:
             if not text.startswith(("eval.", "model.attention=")):
                 raise UserError(f"'{text}' cannot change a trained model. Only eval keys apply.")
-        model = frozen_model(config, saved.tensors(WEIGHTS), group.device)
+        model = frozen_model(config, saved.weights(), group.device)
     return LanguageModel(model, saved.tokenizer, config)
 
 

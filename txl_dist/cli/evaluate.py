@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group") -> None:
-    from txl_dist.inference.evaluate import evaluate
+    from txl_dist.inference.evaluate import evaluate, perplexity
     from txl_dist.inference.per_token import per_token_file
 
     with group.together():
@@ -69,9 +69,12 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
         recording = per_token_file(args.per_token, text, model.tokenizer, group)
     with recording as record:
         score = evaluate(model.model, text, settings, group, record=record)
+    assert score is not None
 
     names = ("tokens", "loss", "bpc", "ppl", "tokens_per_s")
     report = {name: getattr(score, name) for name in names} | about
+    if "words" in about:
+        report["word_ppl"] = perplexity(score.nats / about["words"])
     report |= settings.model_dump(exclude={"every", "valid_tokens", "sample_tokens"})
     if args.json:
         print_json(report)
@@ -82,24 +85,31 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
 
 def _open_text(args: argparse.Namespace, model: "LanguageModel") -> tuple["Tokens", dict[str, Any]]:
     from txl_dist.data.locate import open_corpus
-    from txl_dist.data.prepare import tokenize_file
+    from txl_dist.data.tokenize import tokenize_file
 
     if args.text:
         return tokenize_file(args.text, model.tokenizer, args.encoding), {"text": args.text}
     path = args.data or model.config.data.path
     if path is None:
         raise UserError("This model names no corpus. Give --data DIR or --text FILE.")
-    corpus, split = open_corpus(path), args.split or "valid"
+    corpus, split = (
+        open_corpus(model.config.data.model_copy(update={"path": path})),
+        args.split or "valid",
+    )
     if corpus.tokenizer.fingerprint != model.tokenizer.fingerprint:
         raise UserError(
             f"{path} and the model have different vocabularies. "
             f"Prepare the text with: txl prepare ... --vocab {args.model}"
         )
-    return corpus.split(split), {"data": path, "split": split}
+    about = {"data": path, "split": split}
+    about |= {{"name": "dataset"}.get(key, key): value for key, value in corpus.dataset.items()}
+    if "words" in about:
+        about["words"] = corpus.dataset["words"][split]
+    return corpus.split(split), about
 
 
 def _score_lines(args: argparse.Namespace, model: "LanguageModel", group: "Group") -> None:
-    from txl_dist.data.prepare import file_pieces
+    from txl_dist.data.tokenize import file_pieces
     from txl_dist.inference.lines import score_lines, split_lines
 
     lines = split_lines(file_pieces(args.text, model.tokenizer, args.encoding))

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from txl_dist.cluster.group import Group
-    from txl_dist.data.prepare import file_pieces
+    from txl_dist.data.tokenize import file_pieces
     from txl_dist.inference.generate import Sampling
 
     sampling = Sampling(args.top_k, args.top_p, 0 if args.greedy else args.temperature, args.seed)

@@ -1,37 +1,182 @@
-"""Turn text into a corpus that training can read."""
+"""Turn text, or one of the papers' benchmarks, into a corpus that training can read.
+
+txl prepare SOURCE... --out DIR     files, folders and globs; compressed, zipped or JSON Lines
+txl prepare NAME --out DIR          enwik8, text8, wikitext-2, wikitext-103, ptb, lm1b or pg19
+"""
 
 import argparse
+import signal
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from txl_dist import console, text
+from txl_dist import console
+from txl_dist.cli.arguments import add_encoding, add_out, whole_number
+from txl_dist.data.datasets.catalog import NAMES
+from txl_dist.errors import UserError, did_you_mean
+
+if TYPE_CHECKING:
+    from txl_dist.data.corpus import Corpus
+    from txl_dist.data.tokenizers import Tokenizer
+
+_FOR_OWN_TEXT = ("tokenizer", "valid", "test", "encoding", "text_field", "vocab_size", "min_count")
+_FOR_BENCHMARKS = ("from", "mirror", "accept_non_canonical", "protocol", "shuffles")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", nargs="+", metavar="SOURCE", help="text files")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--tokenizer", choices=["byte", "word"], default="byte")
-    parser.add_argument("--valid", metavar="PATH", help="validation text")
-    parser.add_argument("--test", metavar="PATH", help="test text")
-    parser.add_argument("--encoding", metavar="NAME", help="if the text is not UTF-8")
-    parser.add_argument("--overwrite", action="store_true", help="replace the corpus in DIR")
+    parser.add_argument("sources", nargs="+", metavar="SOURCE")
+    add_out(parser)
+    parser.add_argument(
+        "--vocab",
+        type=Path,
+        metavar="PATH",
+        help="use this vocabulary: a model, a corpus, a tokenizer.json, or one token a line",
+    )
+
+    own = parser.add_argument_group("your own text")
+    own.add_argument("--tokenizer", choices=["byte", "char", "word", "bpe"], help="default: byte")
+    for split in ("valid", "test"):
+        own.add_argument(
+            f"--{split}",
+            action="append",
+            metavar="PATH",
+            help=f"the {split} text; with neither, both are cut from the end of the sources",
+        )
+    add_encoding(own)
+    own.add_argument("--text-field", metavar="NAME", help="in JSON or a WebDataset (default: text)")
+    own.add_argument(
+        "--vocab-size", type=whole_number(3), metavar="N", help="at most; 32000 for bpe"
+    )
+    own.add_argument(
+        "--min-count", type=whole_number(1), metavar="N", help="rarer tokens are unknown"
+    )
+
+    named = parser.add_argument_group("benchmarks")
+    named.add_argument(
+        "--from", action="append", type=Path, metavar="PATH", help="a copy on disk; repeatable"
+    )
+    named.add_argument("--mirror", metavar="URL", help="download the same file names from here")
+    named.add_argument(
+        "--accept-non-canonical", action="store_true", help="use a copy that fails the checks"
+    )
+    named.add_argument(
+        "--protocol", choices=["paper", "all-bytes"], help="enwik8: paper (default) drops newlines"
+    )
+    named.add_argument("--shuffles", type=whole_number(1), metavar="N", help="lm1b: default 4")
 
 
 def run(args: argparse.Namespace) -> None:
-    from txl_dist.data.prepare import prepare
-    from txl_dist.data.sources import find_files, read_documents
-    from txl_dist.data.tokenizers import ByteTokenizer
-    from txl_dist.data.vocabulary import FixedVocabulary, WordVocabulary
-
-    if args.encoding:
-        text.check_encoding(args.encoding)
-    named = {"train": args.sources, "valid": [args.valid], "test": [args.test]}
-    splits = {
-        name: read_documents(find_files(sources), args.encoding)
-        for name, sources in named.items()
-        if sources != [None]
-    }
-    vocabulary = WordVocabulary() if args.tokenizer == "word" else FixedVocabulary(ByteTokenizer())
-    corpus = prepare(splits, vocabulary, args.out, overwrite=args.overwrite)
-    console.result(f"{args.out}: {len(corpus.tokenizer):,} {corpus.tokenizer.kind} symbols")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
+    is_benchmark = len(args.sources) == 1 and args.sources[0] in NAMES
+    corpus = _benchmark(args) if is_benchmark else _own_text(args)
+    title = f"{args.out}: {len(corpus.tokenizer):,} {corpus.tokenizer.kind} symbols"
+    console.result(title + corpus.caveat)
     for name in corpus.manifest["splits"]:
         console.result(f"  {name:<5} {len(corpus.split(name)):>13,} tokens")
+
+
+def _refuse(args: argparse.Namespace, options: tuple[str, ...], reason: str) -> None:
+    for option in options:
+        if getattr(args, option):
+            raise UserError(f"--{option.replace('_', '-')} does not apply {reason}.")
+
+
+def _benchmark(args: argparse.Namespace) -> "Corpus":
+    from txl_dist.data.datasets.recipes import Request, prepare_dataset
+
+    name = args.sources[0]
+    _refuse(
+        args, _FOR_OWN_TEXT, f"to the benchmark {name}. For a file of that name, write ./{name}"
+    )
+    for option, only_for in (("protocol", "enwik8"), ("shuffles", "lm1b")):
+        _refuse(args, (option,) * (name != only_for), f"to {name}, only to {only_for}")
+    request = Request(
+        name,
+        args.out,
+        copies=getattr(args, "from") or [],
+        mirror=args.mirror,
+        accept_non_canonical=args.accept_non_canonical,
+        tokenizer=args.vocab and _read_vocabulary(args.vocab, None),
+        protocol=args.protocol,
+        shuffles=args.shuffles,
+        overwrite=args.overwrite,
+    )
+    return prepare_dataset(request)
+
+
+def _own_text(args: argparse.Namespace) -> "Corpus":
+    from txl_dist.data import vocabulary
+    from txl_dist.data.corpus import CORPUS
+    from txl_dist.data.prepare import HELD_OUT_SHARE, prepare
+    from txl_dist.data.sources import Sources, find_files
+    from txl_dist.data.subwords import train_subwords
+    from txl_dist.data.tokenizers import ByteTokenizer
+
+    hint = did_you_mean(args.sources[0], NAMES)
+    _refuse(args, _FOR_BENCHMARKS, f"to your own text, only to a benchmark. {hint[:-1]}")
+    CORPUS.check_free(args.out, args.overwrite)
+    try:
+        paths = {"train": find_files(args.sources)}
+    except UserError as error:
+        raise UserError(f"{error} {hint if hint.startswith('Did') else ''}".strip()) from None
+    paths |= {name: find_files(vars(args)[name]) for name in ("valid", "test") if vars(args)[name]}
+    paths["train"] = _without(
+        paths["train"], [p for s in paths if s != "train" for p in paths[s]], args.out
+    )
+    splits = {
+        name: Sources(found, args.encoding, args.text_field, name) for name, found in paths.items()
+    }
+
+    kind, limits = args.tokenizer or "byte", vocabulary.Limits(args.vocab_size, args.min_count or 1)
+    builder: vocabulary.VocabularyBuilder
+    if args.vocab:
+        _refuse(args, ("vocab_size", "min_count"), "to a given --vocab")
+        tokenizer = _read_vocabulary(args.vocab, args.tokenizer)
+        builder = vocabulary.FixedVocabulary(tokenizer)
+    elif kind == "byte":
+        _refuse(args, ("vocab_size", "min_count", "encoding"), "to bytes. Choose a --tokenizer")
+        builder = vocabulary.FixedVocabulary(ByteTokenizer())
+    elif kind == "bpe":
+        _refuse(args, ("min_count",), "to bpe")
+        share = 1 - 2 * HELD_OUT_SHARE if len(splits) == 1 else 1
+        builder = vocabulary.FixedVocabulary(
+            train_subwords(splits["train"], args.vocab_size, share)
+        )
+    else:
+        builder = (vocabulary.WordVocabulary if kind == "word" else vocabulary.CharVocabulary)(
+            limits
+        )
+    return prepare(splits, builder, args.out, overwrite=args.overwrite)
+
+
+def _without(training: list[Path], held_out: list[Path], out: Path) -> list[Path]:
+    """A source folder may well hold the validation text, or an earlier result."""
+    unwanted, out = {path.resolve() for path in held_out}, out.resolve()
+    kept = [p for p in training if p.resolve() not in unwanted and p.resolve().parent != out]
+    if kept and len(kept) < len(training):
+        console.say(
+            f"Not training on {len(training) - len(kept)} file(s) of --valid, --test or --out."
+        )
+    return kept or training
+
+
+def _read_vocabulary(path: Path, kind: str | None) -> "Tokenizer":
+    from txl_dist.data.corpus import CORPUS, Corpus
+    from txl_dist.data.subwords import SubwordTokenizer
+    from txl_dist.data.tokenizers import WordTokenizer
+    from txl_dist.data.vocabulary import read_word_list
+
+    tokenizer: Tokenizer
+    if CORPUS.holds(path):
+        tokenizer = Corpus(path).tokenizer
+    elif path.is_dir():
+        from txl_dist.checkpoint.store import open_model
+
+        tokenizer = open_model(path).tokenizer
+    elif path.suffix == ".json":
+        tokenizer = SubwordTokenizer.from_file(path)
+    else:
+        tokenizer = WordTokenizer.from_symbols(read_word_list(path))
+    if kind not in (None, tokenizer.kind):
+        raise UserError(f"{path} is a {tokenizer.kind} vocabulary. Leave out --tokenizer {kind}.")
+    return tokenizer

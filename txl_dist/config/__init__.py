@@ -3,6 +3,7 @@
 from txl_dist.config.load import build_config, load_config, override, to_yaml
 from txl_dist.config.schema import (
     Config,
+    DataConfig,
     EngineConfig,
     EvalConfig,
     ModelConfig,
@@ -12,6 +13,7 @@ from txl_dist.config.schema import (
 
 __all__ = [
     "Config",
+    "DataConfig",
     "EngineConfig",
     "EvalConfig",
     "ModelConfig",

@@ -40,7 +40,13 @@ class RunConfig(Section):
 
 class DataConfig(Section):
     path: Text | None = None
-    """A folder made by `txl prepare`, or `builtin:python` for the standard library's text."""
+    """A folder made by `txl prepare`, its URL, or `builtin:python` for the standard library."""
+    dataset: Text | None = None
+    """The benchmark to prepare if `path` is missing. It appears only in that message."""
+    cache_dir: Text | None = None
+    """Where a node keeps the shards of a URL; `~/.cache/txl_dist/shards` unless set."""
+    cache_gib: PositiveFloat = 32
+    """The most that this cache holds."""
 
 
 class ModelConfig(Section):
@@ -60,6 +66,18 @@ class ModelConfig(Section):
     """Dropout on embeddings, positions, sublayers and the output."""
     dropatt: Fraction = 0.0
     """Dropout on attention probabilities."""
+    dropout_in: Fraction | None = None
+    """Replaces `dropout` on the embeddings."""
+    dropout_out: Fraction | None = None
+    """Replaces `dropout` on the last layer's output."""
+    dropword: Fraction = 0.0
+    """Drops whole word types from the input embedding."""
+    variational_dropout: bool = False
+    """Each lane keeps one mask through a segment, except on attention probabilities."""
+    activation_penalty: NonNegativeFloat = 0.0
+    """Adds this times the mean square of the last layer's output to the loss."""
+    temporal_penalty: NonNegativeFloat = 0.0
+    """The same for that output's change from one token to the next."""
     pre_lnorm: bool = False
     """Normalise before each sublayer instead of after it."""
     cutoffs: tuple[PositiveInt, ...] = ()
@@ -100,9 +118,9 @@ class ModelConfig(Section):
 
     def shape(self) -> dict[str, Any]:
         """The keys that give weights their meaning, and so cannot change once they exist."""
-        free = {"dropout", "dropatt", "init_std", "proj_init_std"}
-        free |= {"attention", "activation_checkpointing"}
-        return self.model_dump(mode="json", exclude=free) | {"d_embed": self.cluster_widths[0]}
+        keys = {"n_layer", "d_model", "n_head", "d_head", "d_inner", "pre_lnorm", "untie_r"}
+        keys |= {"vocab_size", "cutoffs", "div_val", "tie_weight", "tie_projs"}
+        return self.model_dump(mode="json", include=keys) | {"d_embed": self.cluster_widths[0]}
 
     @model_validator(mode="after")
     def _check_clusters(self) -> Self:
@@ -135,6 +153,8 @@ class TrainConfig(Section):
     """Rows of memory that each layer keeps."""
     stop_at: PositiveInt | None = None
     """Save and leave at this step. The schedule is unchanged."""
+    within_documents: bool = False
+    """Attention stops at the start of the document that a token is in."""
     max_skipped_steps: PositiveInt = 50
     """After this many non-finite steps in a row, the run stops as diverged."""
 
@@ -148,12 +168,18 @@ class OptimConfig(Section):
     """Steps over which the rate rises from zero."""
     schedule: Literal["cosine", "inv_sqrt", "constant"] = "cosine"
     """What the rate does after the warm-up."""
+    decay_steps: PositiveInt | None = None
+    """Length of the cosine; all the steps after the warm-up unless set."""
     min_lr: NonNegativeFloat = 0.0
     """The rate decays no further than this."""
     clip: NonNegativeFloat = 0.25
     """The largest global gradient norm; 0 turns clipping off."""
     weight_decay: NonNegativeFloat = 0.0
     """Applies to every parameter."""
+    average_after: PositiveInt | None = None
+    """After this step, keep the mean of the weights. Evaluation and export then use the mean."""
+    average_lr: NonNegativeFloat | None = None
+    """A constant rate for those steps, in place of the schedule."""
     beta1: Fraction = 0.9
     """Decay of Adam's first moment."""
     beta2: Fraction = 0.999
@@ -212,6 +238,8 @@ class EvalConfig(Section):
     """Greater distances use this distance's position encoding."""
     same_length: bool = False
     """Every token attends to exactly `mem_len` tokens, itself included."""
+    within_documents: bool | None = None
+    """As in training unless set."""
     zero_memory: bool = False
     """Start from `mem_len` rows of zeros instead of an empty memory, as Hugging Face does."""
     lanes: PositiveInt = 1
@@ -246,10 +274,10 @@ class Config(Section):
     log: LogConfig = LogConfig()
 
     def resolved_eval(self) -> EvalConfig:
-        """The `eval` section, with the training lengths where it names none."""
+        """The `eval` section, with training's values where it names none."""
         inherited = {
             key: getattr(self.train, key)
-            for key in ("tgt_len", "mem_len")
+            for key in ("tgt_len", "mem_len", "within_documents")
             if getattr(self.eval, key) is None
         }
         return self.eval.model_copy(update=inherited)

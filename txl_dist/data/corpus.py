@@ -11,11 +11,15 @@ import numpy as np
 
 from txl_dist import files
 from txl_dist.data.shards import Chunk, map_shard
-from txl_dist.data.tokenizers import Tokenizer, load_tokenizer
+from txl_dist.data.tokenizers import VOCAB_FILE, Tokenizer, load_tokenizer
 from txl_dist.errors import DamagedError, UserError
 
 CORPUS = files.Format("txl_dist corpus", version=1)
 OPEN_SHARDS = 512  # each holds a file descriptor, and the usual limit is 1,024
+
+
+class MissingCorpusError(UserError):
+    pass
 
 
 class Tokens(ABC):
@@ -72,19 +76,28 @@ class Split(Tokens):
     def _chunk_at(self, offset: int) -> tuple[Chunk, int]:
         shard, within_shard = divmod(offset, self._corpus.manifest["shard_tokens"])
         chunk, within_chunk = divmod(within_shard, self._corpus.manifest["chunk_tokens"])
-        return self._corpus.shard(self._shards[shard])[chunk], within_chunk
+        chunks = self._corpus.shard(self._shards[shard])
+        if chunk >= len(chunks) - 2:
+            self._corpus.will_need(self._shards[(shard + 1) % len(self._shards)])
+        return chunks[chunk], within_chunk
+
+    def announce(self, offset: int) -> None:
+        """Says that a read will soon start here."""
+        self._corpus.will_need(self._shards[offset // self._corpus.manifest["shard_tokens"]])
 
 
 class Corpus:
+    """A folder made by `txl prepare`."""
+
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser().absolute()
         if not (self.folder / files.MANIFEST).is_file():
-            raise UserError(
-                f"There is no prepared corpus at {folder}. "
-                "Make one with: txl prepare YOUR_TEXT --out FOLDER"
-            )
-        self.manifest = CORPUS.read(self.folder)
+            raise MissingCorpusError(f"There is no prepared corpus at {folder}.")
+        self._start(str(self.folder), CORPUS.read(self.folder))
         self._verified: set[str] = set()
+
+    def _start(self, location: str, manifest: dict[str, Any]) -> None:
+        self.location, self.manifest = location, manifest
         self._open: OrderedDict[str, list[Chunk]] = OrderedDict()
 
     @property
@@ -92,28 +105,50 @@ class Corpus:
         """Equal for corpora with the same vocabulary and the same tokens in each split."""
         return self.manifest["fingerprint"]
 
+    @property
+    def dataset(self) -> dict[str, Any]:
+        """Of a benchmark: its name, whether it is canonical, and how its scores are counted."""
+        return self.manifest["dataset"] or {}
+
+    @property
+    def caveat(self) -> str:
+        """What must stand beside every score on this corpus."""
+        notes = [f"{self.dataset['protocol']} protocol"] if "protocol" in self.dataset else []
+        if not self.dataset.get("canonical", True):
+            notes.append(f"not the canonical {self.dataset['name']}")
+        return f" ({', '.join(notes)})" if notes else ""
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.folder, self.manifest["files"])
+        return load_tokenizer(self._verified_file(VOCAB_FILE))
 
     def split(self, name: str) -> Split:
         if name not in self.manifest["splits"]:
             raise UserError(
-                f"{self.folder} has no {name} split. Prepare it again with --{name} PATH."
+                f"{self.location} has no {name} split. Prepare it again with --{name} PATH."
             )
         return Split(self, self.manifest["splits"][name])
 
     def shard(self, name: str) -> list[Chunk]:
-        """Checks a shard against the manifest the first time that it is used."""
         if name not in self._open:
-            if name not in self._verified:
-                try:
-                    files.verify(self.folder / name, self.manifest["files"][name])
-                except DamagedError as error:
-                    raise DamagedError(f"{error} Copy or prepare the corpus again.") from None
-                self._verified.add(name)
             if len(self._open) == OPEN_SHARDS:
                 self._open.popitem(last=False)
-            self._open[name] = map_shard(self.folder / name)
+            self._open[name] = map_shard(self._verified_file(name))
         self._open.move_to_end(name)
         return self._open[name]
+
+    def expect_readers(self, lanes: int) -> None:
+        """Refuses more lanes on this node than can be served. A local folder serves any number."""
+
+    def will_need(self, name: str) -> None:
+        """A hint that a shard is read soon. A local one needs no fetching."""
+
+    def _verified_file(self, name: str) -> Path:
+        """Checks a file against the manifest the first time that it is used."""
+        if name not in self._verified:
+            try:
+                files.verify(self.folder / name, self.manifest["files"][name])
+            except DamagedError as error:
+                raise DamagedError(f"{error} Copy or prepare the corpus again.") from None
+            self._verified.add(name)
+        return self.folder / name

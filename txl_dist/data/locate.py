@@ -1,6 +1,7 @@
-"""Opens what `data.path` names: a prepared folder, or the text that comes with Python."""
+"""Opens what `data.path` names: a prepared folder, its URL, or the text that comes with Python."""
 
 import platform
+import shlex
 import sysconfig
 import zlib
 from collections.abc import Iterator
@@ -10,8 +11,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from txl_dist import console, files
-from txl_dist.data.corpus import CORPUS, Corpus
+from txl_dist.config import DataConfig
+from txl_dist.data.corpus import CORPUS, Corpus, MissingCorpusError
+from txl_dist.data.download import is_url
 from txl_dist.data.prepare import prepare
+from txl_dist.data.remote import RemoteCorpus
 from txl_dist.data.sources import Document
 from txl_dist.data.tokenizers import ByteTokenizer
 from txl_dist.data.vocabulary import FixedVocabulary
@@ -24,15 +28,27 @@ _LEFT_OUT = {"site-packages", "dist-packages", "encodings", "pydoc_data", "test"
 _LEFT_OUT |= {"idlelib", "tkinter", "turtledemo", "lib2to3", "distutils", "ensurepip"}
 
 
-def open_corpus(path: str | None) -> Corpus:
-    if path is None:
+def open_corpus(data: DataConfig) -> Corpus:
+    if data.path is None:
         raise UserError("data.path is not set. Point it at a folder made by `txl prepare`.")
-    return _python_corpus() if path == BUILTIN else Corpus(path)
+    if data.path == BUILTIN:
+        return _python_corpus()
+    if is_url(data.path):
+        cache = (
+            Path(data.cache_dir).expanduser() if data.cache_dir else files.cache_folder() / "shards"
+        )
+        return RemoteCorpus(data.path, cache, data.cache_gib * 2**30)
+    try:
+        return Corpus(data.path)
+    except MissingCorpusError as error:
+        source, out = data.dataset or "YOUR_TEXT", "FOLDER"
+        out = out if Path(data.path).exists() else shlex.quote(data.path)
+        raise UserError(f"{error} Make it with: txl prepare {source} --out {out}") from None
 
 
 def absolute(path: str) -> str:
     """`path` in a form that means the same from any working directory."""
-    return path if path == BUILTIN else str(Path(path).expanduser().absolute())
+    return path if path == BUILTIN or is_url(path) else str(Path(path).expanduser().absolute())
 
 
 def _python_corpus() -> Corpus:

@@ -1,7 +1,7 @@
 """Turns documents into a prepared corpus: tokenize, split, choose the vocabulary, write shards."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from txl_dist import files
-from txl_dist.data.corpus import CORPUS, Corpus, Tokens
+from txl_dist import console, files
+from txl_dist.data.corpus import CORPUS, Corpus
 from txl_dist.data.shards import Chunk, token_dtype, write_shard
-from txl_dist.data.sources import Document, find_files, read_documents
+from txl_dist.data.shuffle import shuffled_sentences
+from txl_dist.data.sources import Document
 from txl_dist.data.spool import Spool, Stretch
-from txl_dist.data.tokenizers import Tokenizer
-from txl_dist.data.vocabulary import FixedVocabulary, VocabularyBuilder
+from txl_dist.data.tokenize import tokenize
+from txl_dist.data.vocabulary import VocabularyBuilder
 from txl_dist.errors import UserError
 
 CHUNK_TOKENS = 1 << 20
@@ -29,44 +30,42 @@ def prepare(
     out: Path,
     *,
     overwrite: bool = False,
+    shuffles: int = 0,
+    dataset: dict[str, Any] | None = None,
 ) -> Corpus:
-    """`splits` has "train". If it has nothing else, valid and test are cut from its end."""
+    """`splits` has "train". If it has nothing else, valid and test are cut from its end.
+
+    With `shuffles`, the training split holds its lines that many times, each in another order.
+    """
     with CORPUS.create(out, overwrite) as folder, ExitStack() as spools:
+
+        def new_spool() -> Spool:
+            return spools.enter_context(Spool(vocabulary.dtype, folder))
+
         stretches = {}
         for name, documents in splits.items():
-            spool = spools.enter_context(Spool(vocabulary.dtype, folder))
-            tokenize(documents, vocabulary, spool)
+            tokenize(documents, vocabulary, spool := new_spool(), parallel=True)
             stretches[name] = Stretch(spool, 0, spool.length)
         if len(stretches) == 1:
             stretches = _hold_out(stretches["train"])
         for name, stretch in stretches.items():
             if stretch.length < 2:
                 raise UserError(f"The {name} text has fewer than 2 tokens: nothing to predict.")
-        _write(folder, stretches, vocabulary)
+        if shuffles:
+            (line_end,) = vocabulary.provisional_ids(vocabulary.scan([b"\n"]))
+            stretches["train"] = shuffled_sentences(
+                stretches["train"], line_end, shuffles, new_spool()
+            )
+        _write(folder, stretches, vocabulary, dataset)
     return Corpus(out)
 
 
-def tokenize(documents: Iterable[Document], vocabulary: VocabularyBuilder, spool: Spool) -> None:
-    for document in documents:
-        spool.start_document()
-        for piece in vocabulary.kind.pieces(document.blocks, document.name, document.encoding):
-            spool.append(vocabulary.provisional_ids(vocabulary.scan(piece)))
-
-
-def tokenize_file(path: str, tokenizer: Tokenizer, encoding: str | None = None) -> Tokens:
-    vocabulary = FixedVocabulary(tokenizer)
-    with Spool(vocabulary.dtype) as spool:
-        tokenize(read_documents(find_files([path]), encoding), vocabulary, spool)
-        return spool.mapped()
-
-
-def file_pieces(path: str, tokenizer: Tokenizer, encoding: str | None = None) -> Iterator[bytes]:
-    for document in read_documents(find_files([path]), encoding):
-        yield from tokenizer.pieces(document.blocks, document.name, document.encoding)
+def held_out_size(total: int) -> int:
+    return max(min(round(total * HELD_OUT_SHARE), HELD_OUT_AT_MOST), 2)
 
 
 def _hold_out(whole: Stretch) -> dict[str, Stretch]:
-    each = max(min(int(whole.length * HELD_OUT_SHARE), HELD_OUT_AT_MOST), 2)
+    each = held_out_size(whole.length)
     if whole.length < 3 * each:
         raise UserError(f"The text has {whole.length} tokens, too few for train, valid and test.")
     valid, test = whole.stop - 2 * each, whole.stop - each
@@ -77,7 +76,12 @@ def _hold_out(whole: Stretch) -> dict[str, Stretch]:
     }
 
 
-def _write(folder: Path, stretches: dict[str, Stretch], vocabulary: VocabularyBuilder) -> None:
+def _write(
+    folder: Path,
+    stretches: dict[str, Stretch],
+    vocabulary: VocabularyBuilder,
+    dataset: dict[str, Any] | None,
+) -> None:
     training_ids = (chunk.tokens for chunk in stretches["train"].chunks(CHUNK_TOKENS))
     tokenizer, final_ids = vocabulary.finish(training_ids)
     final_ids = final_ids.astype(token_dtype(len(tokenizer)))
@@ -85,6 +89,7 @@ def _write(folder: Path, stretches: dict[str, Stretch], vocabulary: VocabularyBu
     shards = [shard for split in splits.values() for shard in split["shards"]]
     contents = {name: split["sha256"] for name, split in splits.items()}
     manifest = {
+        "dataset": dataset,
         "tokenizer": tokenizer.kind,
         "vocab_size": len(tokenizer),
         "fingerprint": files.json_digest([tokenizer.fingerprint, contents]),
@@ -106,10 +111,12 @@ def _write_split(
     shards: list[str] = []
     # Of the tokens and not of the tars, so that a fingerprint outlives a library's upgrade.
     content = hashlib.sha256()
-    while batch := list(islice(chunks, CHUNKS_PER_SHARD)):
-        shard = f"{name}-{len(shards):06d}.tar"
-        write_shard(folder / shard, batch, first_key=len(shards) * CHUNKS_PER_SHARD)
-        shards.append(shard)
-        for chunk in batch:
-            content.update(chunk.tokens.tobytes())
+    with console.progress(f"writing {name}", stretch.length) as bar:
+        while batch := list(islice(chunks, CHUNKS_PER_SHARD)):
+            shard = f"{name}-{len(shards):06d}.tar"
+            write_shard(folder / shard, batch, first_key=len(shards) * CHUNKS_PER_SHARD)
+            shards.append(shard)
+            for chunk in batch:
+                content.update(chunk.tokens.tobytes())
+                bar.advance(len(chunk.tokens))
     return {"tokens": stretch.length, "sha256": content.hexdigest(), "shards": shards}

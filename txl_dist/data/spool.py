@@ -2,7 +2,7 @@
 
 import tempfile
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -25,11 +25,9 @@ class Spool:
     def __exit__(self, *error: object) -> None:
         self._file.close()
 
-    def start_document(self) -> None:
-        if not self._starts or self._starts[-1] < self.length:
-            self._starts.append(self.length)
-
-    def append(self, ids: np.ndarray) -> None:
+    def append(self, ids: np.ndarray, starts: Iterable[int] = ()) -> None:
+        """`starts` are the places in `ids` where a document begins."""
+        self._starts.extend(self.length + start for start in starts)
         self._file.write(ids.astype(self._dtype).tobytes())
         self.length += len(ids)
 
@@ -40,12 +38,13 @@ class Spool:
         first, last = starts.searchsorted([start, stop])
         return Chunk(tokens, starts[first:last] - start)
 
-    def mapped(self) -> ArrayTokens:
+    def array(self) -> np.ndarray:
         """Everything written so far. It stays readable after the spool closes."""
         self._file.flush()
-        if self.length == 0:
-            return ArrayTokens(np.empty(0, self._dtype))
-        return ArrayTokens(np.memmap(self._file, self._dtype, "r"), np.array(self._starts))
+        return np.memmap(self._file, self._dtype, "r") if self.length else np.empty(0, self._dtype)
+
+    def mapped(self) -> ArrayTokens:
+        return ArrayTokens(self.array(), np.array(self._starts))
 
 
 class Stretch(NamedTuple):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -15,7 +16,7 @@ from txl_dist import console, files, text
 from txl_dist.errors import UserError
 
 VOCAB_FILE = "vocab.json"
-LONGEST_WORD = 1 << 24
+PIECE_CHARS, LONGEST_WORD = 1 << 18, 1 << 24
 
 
 class Tokenizer(ABC):
@@ -98,7 +99,44 @@ class ByteTokenizer(Tokenizer):
 
     @classmethod
     def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
-        return iter(blocks)
+        for number, block in enumerate(blocks):
+            if number == 0 and text.looks_wide(block):
+                console.warn(
+                    f"{name} looks like UTF-16 or UTF-32, and its bytes are kept as they are. "
+                    "Convert it to UTF-8, or use a tokenizer that reads text."
+                )
+            yield block
+
+
+class CharTokenizer(Tokenizer):
+    """Unicode characters. Any other than `symbols` becomes the replacement character."""
+
+    kind, metric = "char", "bpc"
+    UNKNOWN = "\ufffd"
+
+    def __init__(self, symbols: str) -> None:
+        self.symbols = symbols
+        self._ids = np.full(sys.maxunicode + 1, symbols.index(self.UNKNOWN), np.int32)
+        self._ids[code_points(symbols.encode())] = np.arange(len(symbols))
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def encode(self, piece: bytes) -> np.ndarray:
+        return self._ids[code_points(piece)]
+
+    def count_unknown(self, piece: bytes) -> int:
+        return int((self.encode(piece) == self.symbols.index(self.UNKNOWN)).sum())
+
+    def spell(self, token: int, previous: int | None = None) -> bytes:
+        return self.symbols[token].encode()
+
+    def settings(self) -> dict[str, Any]:
+        return {"symbols": self.symbols}
+
+
+def code_points(piece: bytes) -> np.ndarray:
+    return np.frombuffer(piece.decode(errors="replace").encode("utf-32-le"), "<u4")
 
 
 class WordTokenizer(Tokenizer):
@@ -169,27 +207,32 @@ class WordTokenizer(Tokenizer):
 
 
 def between_words(blocks: Iterable[str], name: str) -> Iterator[bytes]:
-    """The same text, cut only where a word ends and whitespace begins."""
-    last_word_end = re.compile(r".*\S(?=\s)", re.DOTALL)
-    held = ""
+    """The same text, cut where a word ends and whitespace begins.
+
+    The cuts depend on the text alone, not on its blocks, and so not on its encoding.
+    """
+    word_end = re.compile(r"\S(?=\s)")
+    held, searched = "", PIECE_CHARS
     for block in blocks:
         held += block
-        if whole := last_word_end.match(held):
-            yield whole[0].encode()
-            held = held[whole.end() :]
+        while found := word_end.search(held, searched):
+            yield held[: found.end()].encode()
+            held, searched = held[found.end() :], PIECE_CHARS
+        searched = max(len(held) - 1, PIECE_CHARS)
         if len(held) > LONGEST_WORD:
             raise UserError(
                 f"{name} runs for over {LONGEST_WORD:,} characters without a word ending. "
-                "Use --tokenizer byte."
+                "Use --tokenizer byte or char."
             )
     if held:
         yield held.encode()
 
 
-KINDS: dict[str, type[Tokenizer]] = {kind.kind: kind for kind in (ByteTokenizer, WordTokenizer)}
+def load_tokenizer(path: Path) -> Tokenizer:
+    settings = json.loads(path.read_bytes())
+    kinds: list[type[Tokenizer]] = [ByteTokenizer, CharTokenizer, WordTokenizer]
+    if (kind := settings.pop("kind")) == "bpe":
+        from txl_dist.data.subwords import SubwordTokenizer
 
-
-def load_tokenizer(folder: Path, seals: dict[str, files.Seal]) -> Tokenizer:
-    files.verify(folder / VOCAB_FILE, seals[VOCAB_FILE])
-    settings = json.loads((folder / VOCAB_FILE).read_bytes())
-    return KINDS[settings.pop("kind")](**settings)
+        kinds.append(SubwordTokenizer)
+    return {known.kind: known for known in kinds}[kind](**settings)

@@ -4,41 +4,81 @@ Ids depend on counts that are known only at the end. So the text is first writte
 ids, and `finish` gives the table from those to the final ones.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from itertools import count
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from txl_dist import text
 from txl_dist.data.shards import token_dtype
-from txl_dist.data.tokenizers import Tokenizer, WordTokenizer
+from txl_dist.data.tokenizers import CharTokenizer, Tokenizer, WordTokenizer, code_points
 from txl_dist.errors import UserError
+
+
+class Scanned(NamedTuple):
+    ids: np.ndarray
+    lengths: list[int]  # of each piece, in tokens
+    words: Sequence[str] = ()  # what the ids stand for, if they are this batch's own
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_size: int | None = None
+    min_count: int = 1
 
 
 class VocabularyBuilder(ABC):
     kind: type[Tokenizer]
     dtype = np.dtype(np.uint32)  # of the provisional ids
-    scan: Callable[[bytes], Any]  # the heavy work on a piece; it needs no other piece
 
-    def provisional_ids(self, scanned: Any) -> np.ndarray:
-        return scanned
+    @abstractmethod
+    def scan(self, pieces: list[bytes]) -> Scanned:
+        """The heavy work. It may run in another process, so it changes nothing."""
+
+    def provisional_ids(self, scanned: Scanned) -> np.ndarray:
+        return scanned.ids
 
     @abstractmethod
     def finish(self, training_ids: Iterable[np.ndarray]) -> tuple[Tokenizer, np.ndarray]: ...
+
+
+def _joined(each: list[np.ndarray]) -> Scanned:
+    return Scanned(np.concatenate(each), list(map(len, each)))
 
 
 class FixedVocabulary(VocabularyBuilder):
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.kind, self.dtype = type(tokenizer), token_dtype(len(tokenizer))
-        self.scan = tokenizer.encode
+
+    def scan(self, pieces: list[bytes]) -> Scanned:
+        return _joined(list(map(self._tokenizer.encode, pieces)))
 
     def finish(self, training_ids: Iterable[np.ndarray]) -> tuple[Tokenizer, np.ndarray]:
         return self._tokenizer, np.arange(len(self._tokenizer))
+
+
+class CharVocabulary(VocabularyBuilder):
+    """The training split's characters, most frequent first."""
+
+    kind = CharTokenizer
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+
+    def scan(self, pieces: list[bytes]) -> Scanned:
+        return _joined(list(map(code_points, pieces)))
+
+    def finish(self, training_ids: Iterable[np.ndarray]) -> tuple[Tokenizer, np.ndarray]:
+        counts = count_ids(training_ids, sys.maxunicode + 1)
+        kept, table = _most_frequent(counts, [ord(CharTokenizer.UNKNOWN)], self._limits)
+        return CharTokenizer("".join(map(chr, kept))), table
 
 
 class WordVocabulary(VocabularyBuilder):
@@ -46,48 +86,50 @@ class WordVocabulary(VocabularyBuilder):
 
     kind = WordTokenizer
 
-    def __init__(self, max_size: int | None = None, min_count: int = 1) -> None:
-        self._max_size, self._min_count = max_size, min_count
-        self._seen: dict[str, int] = defaultdict(count().__next__)
-        self.scan = _number_words
+    def __init__(self, limits: Limits) -> None:
+        self._limits, self._seen = limits, _numbering()
 
-    def provisional_ids(self, scanned: tuple[list[str], np.ndarray]) -> np.ndarray:
-        words, local_ids = scanned
-        return np.fromiter(map(self._seen.__getitem__, words), self.dtype, len(words))[local_ids]
+    def __reduce__(self) -> tuple[type, tuple[Limits]]:
+        return WordVocabulary, (self._limits,)  # a worker has no use for the words seen
+
+    def scan(self, pieces: list[bytes]) -> Scanned:
+        each, numbers = list(map(WordTokenizer([]).split, pieces)), _numbering()
+        ids = np.fromiter(map(numbers.__getitem__, chain.from_iterable(each)), self.dtype)
+        return Scanned(ids, list(map(len, each)), list(numbers))
+
+    def provisional_ids(self, scanned: Scanned) -> np.ndarray:
+        return np.fromiter(map(self._seen.__getitem__, scanned.words), self.dtype)[scanned.ids]
 
     def finish(self, training_ids: Iterable[np.ndarray]) -> tuple[Tokenizer, np.ndarray]:
-        eos, unk = self._seen["<eos>"], self._seen["<unk>"]
-        counts = count_ids(training_ids, len(self._seen))
-        kept, table = most_frequent(counts, [eos, unk], self._max_size, self._min_count)
+        reserved = [self._seen["<eos>"], self._seen["<unk>"]]
+        kept, table = _most_frequent(
+            count_ids(training_ids, len(self._seen)), reserved, self._limits
+        )
         words = list(self._seen)
         return WordTokenizer([words[i] for i in kept]), table
 
 
-def _number_words(piece: bytes) -> tuple[list[str], np.ndarray]:
-    numbers: dict[str, int] = defaultdict(count().__next__)
-    words = WordTokenizer([]).split(piece)
-    local_ids = np.fromiter(map(numbers.__getitem__, words), np.uint32, len(words))
-    return list(numbers), local_ids
+def _numbering() -> dict[str, int]:
+    """Gives each new key the next number."""
+    return defaultdict(count().__next__)
 
 
 def count_ids(chunks: Iterable[np.ndarray], size: int) -> np.ndarray:
     return sum((np.bincount(ids, minlength=size) for ids in chunks), np.zeros(size, np.int64))
 
 
-def most_frequent(
-    counts: np.ndarray, reserved: list[int], max_size: int | None, min_count: int
+def _most_frequent(
+    counts: np.ndarray, reserved: list[int], limits: Limits
 ) -> tuple[np.ndarray, np.ndarray]:
     """The provisional ids to keep, in order, and each provisional id's final one.
 
     The `reserved` ids always stay, and the last of them stands for all that do not.
     """
-    if max_size is not None and max_size <= len(reserved):
-        raise UserError(f"--vocab-size must be at least {len(reserved) + 1}.")
+    room = len(counts) if limits.max_size is None else max(limits.max_size - len(reserved), 0)
     order = np.argsort(-counts, kind="stable")
-    ordinary = order[(counts[order] >= min_count) & ~np.isin(order, reserved)]
+    ordinary = order[(counts[order] >= limits.min_count) & ~np.isin(order, reserved)]
     keep = np.zeros(len(counts), bool)
-    keep[ordinary[: max_size and max_size - len(reserved)]] = keep[reserved] = True
-    counts = counts.copy()
+    keep[ordinary[:room]] = keep[reserved] = True
     counts[reserved[-1]] += counts[~keep].sum()
     order = np.argsort(-counts, kind="stable")
     kept = order[keep[order]]
@@ -99,7 +141,8 @@ def most_frequent(
 def read_word_list(path: Path, encoding: str | None = None) -> list[str]:
     """One token a line, in id order; whatever follows it on its line is ignored."""
     lines = text.read_text(path, encoding).rstrip().split("\n")
-    words = [(line.split() or [""])[0] for line in lines]
+    # Only ASCII whitespace ends a token: One Billion Word's list may hold the other kinds.
+    words = [(line.encode().split() or [b""])[0].decode() for line in lines]
     if "" in words:
         raise UserError(f"{path}, line {words.index('') + 1} is empty. Give one token a line.")
     word, times = Counter(words).most_common(1)[0]

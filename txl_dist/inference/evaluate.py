@@ -122,7 +122,10 @@ def _losses(
             length = min(step, longest - done)
             offsets = [piece.warm_up + done for piece in batch]
             ids = torch.from_numpy(np.stack([text.read(at, length + 1) for at in offsets]))
-            losses = stream.score(ids[:, :-1], ids[:, 1:]).cpu().numpy()
+            starts = None
+            if settings.within_documents:
+                starts = torch.from_numpy(np.stack([text.starts(at, length) for at in offsets]))
+            losses = stream.score(ids[:, :-1], ids[:, 1:], starts).cpu().numpy()
             for piece, at, row in zip(batch, offsets, losses, strict=True):
                 skip = max(piece.start - at, 0)
                 yield at + skip + 1, row[skip : max(piece.stop - at, 0)]

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from txl_dist.checkpoint.format import WEIGHTS
 from txl_dist.checkpoint.store import open_model
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config, build_config
@@ -99,5 +98,5 @@ def load(
     changes = {f"eval.{key}": value for key, value in eval_keys.items()}
     config = build_config(saved.config.flat() | changes)
     place = Group().device if device is None else torch.device(device)
-    model = frozen_model(config, saved.tensors(WEIGHTS), place)
+    model = frozen_model(config, saved.weights(), place)
     return LanguageModel(model, saved.tokenizer, config)

@@ -13,6 +13,7 @@ from torch import Tensor
 from txl_dist.config import EvalConfig
 from txl_dist.model import TransformerXL
 from txl_dist.model.layer import Keys, Layer
+from txl_dist.model.ops import send
 from txl_dist.model.positions import relative_positions
 
 CHUNK = 1024  # the most tokens of a lane that are computed at once
@@ -69,31 +70,38 @@ class Stream:
     def forget(self) -> None:
         """Starts every lane afresh."""
         self._position = 0  # tokens read so far
-        self._earliest = -self._mem_len if self._settings.zero_memory else 0
-        zeros = self._like.new_zeros(1, -self._earliest, self.model.config.d_model)
+        rows = self._mem_len if self._settings.zero_memory else 0
+        self._floor = torch.full((self._lanes, 1), -rows)  # each lane's earliest visible position
+        zeros = self._like.new_zeros(1, rows, self.model.config.d_model)
         for layer, cache in zip(self.model.layers, self._caches, strict=True):
             cache.extend(layer.project_rows(zeros), keep=0)
 
     @torch.inference_mode()
-    def read(self, tokens: Tensor) -> Tensor:
-        """The last layer's output [B, T, d_model] for each lane's next tokens [B, T]."""
-        return torch.cat([self._read_chunk(chunk) for chunk in tokens.split(CHUNK, dim=1)], dim=1)
+    def read(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor:
+        """The last layer's output [B, T, d_model] for each lane's next tokens [B, T].
+
+        Attention does not go back past a token that `starts` marks.
+        """
+        starts = torch.zeros_like(tokens, dtype=torch.bool) if starts is None else starts
+        chunks = map(self._read_chunk, tokens.split(CHUNK, dim=1), starts.split(CHUNK, dim=1))
+        return torch.cat(list(chunks), dim=1)
 
     @torch.inference_mode()
-    def score(self, tokens: Tensor, targets: Tensor) -> Tensor:
+    def score(self, tokens: Tensor, targets: Tensor, starts: Tensor | None = None) -> Tensor:
         """Reads the tokens, and gives each target's negative log-likelihood [B, T]."""
-        return self.model.softmax(self.read(tokens), targets)
+        return self.model.softmax(self.read(tokens, starts), targets)
 
     @torch.inference_mode()
     def predict(self, tokens: Tensor) -> Tensor:
         """Reads the tokens, and gives the next one's log-probabilities [B, vocab_size]."""
         return self.model.softmax.log_probabilities(self.read(tokens)[:, -1])
 
-    def _read_chunk(self, tokens: Tensor) -> Tensor:
-        device = self._like.device
-        first = self._first_visible(torch.arange(tokens.size(1)) + self._position)
-        keep = self._position - int(first[0])
-        first_key = (first - first[0]).to(device, non_blocking=True).expand(self._lanes, -1)
+    def _read_chunk(self, tokens: Tensor, starts: Tensor) -> Tensor:
+        device, positions = self._like.device, torch.arange(tokens.size(1)) + self._position
+        floors = positions.where(starts.cpu(), self._floor).cummax(1).values
+        first, self._floor = self._window_start(positions).maximum(floors), floors[:, -1:]
+        oldest = int(first.min())
+        keep, first_key = self._position - oldest, send(first - oldest, device)
 
         h = self.model.embedding(tokens, device)
         for layer, cache, r in zip(self.model.layers, self._caches, self._positions, strict=True):
@@ -102,6 +110,6 @@ class Stream:
         self._position += tokens.size(1)
         return h
 
-    def _first_visible(self, positions: Tensor) -> Tensor:
+    def _window_start(self, positions: Tensor) -> Tensor:
         behind = self._mem_len + (-1 if self._settings.same_length else positions % self._tgt_len)
-        return (positions - behind).clamp(min=self._earliest)
+        return positions - behind

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from txl_dist.config import ModelConfig
-from txl_dist.model.ops import Linear
+from txl_dist.model.ops import Linear, send
 
 
 class Projection(nn.Module):
@@ -41,19 +41,13 @@ def _projections(config: ModelConfig) -> nn.ModuleList:
     )
 
 
-def _send(ids: Tensor, device: torch.device) -> Tensor:
-    if ids.is_cpu and device.type == "cuda":
-        return ids.contiguous().pin_memory().to(device, non_blocking=True)
-    return ids.to(device)
-
-
 def _by_cluster(
     ids: Tensor, clusters: list[range], device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each cluster, which of the flat `ids` are its own, and their numbers within it."""
     for cluster in clusters:
         rows = ((ids >= cluster.start) & (ids < cluster.stop)).nonzero()[:, 0]
-        yield _send(rows, device), _send(ids[rows] - cluster.start, device)
+        yield send(rows, device), send(ids[rows] - cluster.start, device)
 
 
 class AdaptiveEmbedding(nn.Module):
@@ -72,7 +66,7 @@ class AdaptiveEmbedding(nn.Module):
     def forward(self, tokens: Tensor, device: torch.device) -> Tensor:
         """[B, T] to [B, T, d_model]."""
         if len(self.clusters) == 1:
-            return self._embed(0, _send(tokens, device))
+            return self._embed(0, send(tokens, device))
         rows, ids = zip(*_by_cluster(tokens.flatten(), self.clusters, device), strict=True)
         vectors = torch.cat([self._embed(i, own) for i, own in enumerate(ids)])
         in_order = vectors.new_empty(tokens.numel(), self.d_model)
@@ -106,7 +100,7 @@ class AdaptiveSoftmax(nn.Module):
         entries = ids
         for i, tail in enumerate(tails):
             entries = entries.masked_fill(ids >= tail.start, head_size + i)
-        nll = F.cross_entropy(self._head(h), _send(entries, h.device), reduction="none")
+        nll = F.cross_entropy(self._head(h), send(entries, h.device), reduction="none")
         for i, (rows, own) in enumerate(_by_cluster(ids, tails, h.device), start=1):
             within = F.cross_entropy(self._tail(i, h[rows]), own, reduction="none")
             nll = nll.index_add(0, rows, within)

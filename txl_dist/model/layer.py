@@ -38,7 +38,7 @@ class Layer(nn.Module):
         self.contract = Linear(config.d_inner, d_model, bias=True)
         self.feed_forward_norm = nn.LayerNorm(d_model)
         self.u_and_v = attention_biases(config) if config.untie_r else None
-        self.dropout = Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout, config.variational_dropout)
 
     def forward(
         self,

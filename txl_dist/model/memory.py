@@ -21,16 +21,20 @@ class Memory(NamedTuple):
     def mem_len(self) -> int:
         return self.rows[0].size(1)
 
-    def first_keys(self, queries: int, same_length: bool) -> Tensor:
-        """[B, queries]: where each query's view of `[memory, segment]` begins."""
-        first_filled = (self.mem_len - self.filled)[:, None].expand(-1, queries)
-        if not same_length:
-            return first_filled
-        if self.mem_len == 0:
-            raise ValueError("same_length needs a memory of at least one row")
-        return first_filled.maximum(torch.arange(1, queries + 1, device=self.filled.device))
+    def first_keys(self, queries: int, same_length: bool, starts: Tensor | None = None) -> Tensor:
+        """[B, queries]: where each query's view of `[memory, segment]` begins.
 
-    def after(self, layer_inputs: Sequence[Tensor]) -> "Memory":
+        `starts` marks the queries that begin a document.
+        """
+        first = (self.mem_len - self.filled)[:, None].expand(-1, queries)
+        query = torch.arange(queries, device=first.device)
+        if starts is not None:
+            first = first.maximum(((query + self.mem_len) * starts).cummax(1).values)
+        if same_length and self.mem_len == 0:
+            raise ValueError("same_length needs a memory of at least one row")
+        return first.maximum(query + 1) if same_length else first
+
+    def after(self, layer_inputs: Sequence[Tensor], starts: Tensor | None = None) -> "Memory":
         """The memory once a segment has passed through."""
         length = layer_inputs[0].size(1)
 
@@ -41,7 +45,8 @@ class Memory(NamedTuple):
             return torch.cat([old[:, length:], new[:, max(length - self.mem_len, 0) :]], dim=1)
 
         rows = tuple(map(newest, self.rows, layer_inputs))
-        return Memory(rows, (self.filled + length).clamp(max=self.mem_len))
+        in_view = self.mem_len + length - self.first_keys(length, False, starts)[:, -1]
+        return Memory(rows, in_view.clamp(max=self.mem_len))
 
     def resized(self, mem_len: int) -> "Memory":
         rows = tuple(F.pad(layer, (0, 0, mem_len - self.mem_len, 0)) for layer in self.rows)

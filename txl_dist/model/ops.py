@@ -14,6 +14,13 @@ from txl_dist.attention.masks import DropoutMasks
 ONEDNN_FROM = 1 << 24
 
 
+def send(ids: Tensor, device: torch.device) -> Tensor:
+    """Copies to the device without making the host wait for it."""
+    if ids.is_cpu and device.type == "cuda":
+        return ids.contiguous().pin_memory().to(device, non_blocking=True)
+    return ids.to(device)
+
+
 class Linear(nn.Module):
     """As `nn.Linear`, but its weights stay unset until the model initialises or loads them."""
 
@@ -75,13 +82,17 @@ class OneDnnLinear(torch.autograd.Function):
 
 
 class Dropout(nn.Module):
-    def __init__(self, rate: float) -> None:
+    """If `variational`, one mask serves all the rows of [..., T, width]."""
+
+    def __init__(self, rate: float, variational: bool = False) -> None:
         super().__init__()
-        self.rate = rate
+        self.rate, self.variational = rate, variational
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.rate):
             return x
+        if self.variational:
+            return x * F.dropout(torch.ones_like(x[..., :1, :]), self.rate)
         return _CpuDropout.apply(x, self.rate) if x.is_cpu else F.dropout(x, self.rate)
 
 

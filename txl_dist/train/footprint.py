@@ -9,7 +9,8 @@ from txl_dist.config import Config
 from txl_dist.data.lanes import divisors
 from txl_dist.model.counts import count_parameters
 
-USABLE_SHARE = 0.85  # the rest is for fragmentation, the runtime and the estimate's own error
+USABLE_SHARE = 0.85  # the rest is for fragmentation and the estimate's own error
+CPU_RUNTIME, GPU_RUNTIME = 0.8 * 2**30, 2 * 2**30  # libraries, and buffers for reducing and saving
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Footprint:
     optimizer: float
     activations: float
     recurrent_memory: float
+    runtime: float
 
     @property
     def total(self) -> float:
@@ -54,7 +56,13 @@ def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footpri
     # Autocast also holds 16-bit copies of the weights, and an fp32 residual stream.
     casts = compute * parameters if stored > compute else 0
     activations = micro_batch_size * _activations_per_lane(config, place, compute, stored)
-    return Footprint(weights + gradients + casts, optimizer, activations, lanes * memory_per_lane)
+    return Footprint(
+        weights + gradients + casts,
+        optimizer,
+        activations,
+        lanes * memory_per_lane,
+        GPU_RUNTIME if place.on_gpu else CPU_RUNTIME,
+    )
 
 
 def _activations_per_lane(config: Config, place: Placement, compute: int, stored: int) -> float:

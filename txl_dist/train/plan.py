@@ -48,7 +48,7 @@ class RunPlan:
         return (
             f"Model: {count_parameters(self.config.model):,} parameters\n"
             f"Data:  {self.lanes.tokens:,} {self.corpus.tokenizer.kind} tokens in "
-            f"{self.corpus.folder}\n"
+            f"{self.corpus.location}\n"
             f"Batch: {train.batch_size} lanes of {train.tgt_len} tokens = {ranks} rank(s) x "
             f"{setup.micro_batches} micro-batch(es) x {setup.micro_batch_size} lane(s)\n"
             f"Run:   {self.folder}, {train.steps:,} steps on {setup.device.type} with "
@@ -64,7 +64,8 @@ def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> 
     """Writes nothing to the run folder. Every rank gets the same errors."""
     with group.together():
         own_lanes = lanes_of_rank(config.train.batch_size, group.rank, group.size)
-        corpus = open_corpus(config.data.path)
+        corpus = open_corpus(config.data)
+        corpus.expect_readers(len(own_lanes) * group.ranks_on_host)
 
     resumed = CheckpointStore(run_folder(config)).newest_sound(group)
     initial = None

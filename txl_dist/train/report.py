@@ -1,15 +1,14 @@
 """Tells the logs and the progress bar how training goes."""
 
 from collections.abc import Callable
-
-from torch import Tensor
+from statistics import fmean
 
 from txl_dist import console, files
 from txl_dist.cluster.group import Group
 from txl_dist.config import to_yaml
 from txl_dist.inference.evaluate import Score, in_metric
 from txl_dist.model.counts import training_flops_per_token
-from txl_dist.train.engines.base import Counters
+from txl_dist.train.engines.base import Counters, Losses
 from txl_dist.train.logs import Logs
 from txl_dist.train.meter import Meter, peak_flops, peak_memory_gib
 from txl_dist.train.plan import RunPlan
@@ -20,6 +19,7 @@ class Reporter:
 
     def __init__(self, plan: RunPlan, group: Group) -> None:
         self._group, self._metric = group, plan.corpus.tokenizer.metric
+        self._caveat = plan.corpus.caveat
         self._logs: Logs
         # What an earlier start logged at the step that this one resumes from.
         self.already_logged = group.on_leader(lambda: self._open(plan))
@@ -32,13 +32,19 @@ class Reporter:
             peak=group.size * peak_flops(group.device, plan.setup.precision),
         )
 
-    def training(self, step: int, loss: Tensor, lr: float, norm: float, counters: Counters) -> str:
-        """Logs a step, given this rank's loss. Returns a note for the progress bar."""
-        own = (float(loss), peak_memory_gib(self._group.device))
-        losses, memories = zip(*self._group.gather(own), strict=True)
-        mean = sum(losses) / len(losses)
+    def training(
+        self, step: int, losses: list[Losses], lr: float, norm: float, counters: Counters
+    ) -> str:
+        """Logs a step, given each micro-batch's losses. Returns a note for the progress bar."""
+        own = {name: fmean(float(each[name]) for each in losses) for name in losses[0]}
+        everyones, memories = zip(
+            *self._group.gather((own, peak_memory_gib(self._group.device))), strict=True
+        )
+        means = {name: fmean(each[name] for each in everyones) for name in own}
+        mean = means.pop("loss")
         values = {
             **self._losses("train", mean),
+            **{f"auxiliary/{name}": value for name, value in means.items()},
             "optim/lr": lr,
             "optim/grad_norm": norm,
             "optim/loss_scale": counters.loss_scale or 1.0,
@@ -51,7 +57,8 @@ class Reporter:
 
     def validation(self, step: int, score: Score) -> None:
         self._write(lambda: self._logs.scalars(step, self._losses("valid", score.loss)))
-        console.say(f"step {step:,}: valid {self.phrase(score.loss)} on {score.tokens:,} tokens")
+        result = f"{self.phrase(score.loss)} on {score.tokens:,} tokens{self._caveat}"
+        console.say(f"step {step:,}: valid {result}")
 
     def text(self, step: int, tag: str, text: str) -> None:
         self._write(lambda: self._logs.text(step, tag, text))

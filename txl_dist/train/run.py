@@ -48,5 +48,7 @@ def _summarise(trainer: Trainer) -> None:
     step, steps, folder = trainer.state.step, trainer.config.train.steps, trainer.plan.folder
     console.result(f"Trained {step:,} of {steps:,} steps; saved in {folder}")
     if trainer.valid_loss is not None:
-        console.result(f"Validation: {trainer.report.phrase(trainer.valid_loss)}")
+        console.result(
+            f"Validation: {trainer.report.phrase(trainer.valid_loss)}{trainer.plan.corpus.caveat}"
+        )
     console.result(f"To see the curves: tensorboard --logdir {shlex.quote(str(folder))}")

@@ -10,9 +10,11 @@ from txl_dist.checkpoint.store import CheckpointStore
 from txl_dist.cluster.group import Group
 from txl_dist.model import Memory, TransformerXL
 from txl_dist.model.counts import parameter_shapes
+from txl_dist.train.average import WeightAverage
 from txl_dist.train.engines import create_engine
 from txl_dist.train.engines.base import Counters, Engine
 from txl_dist.train.plan import RunPlan
+from txl_dist.train.schedule import is_averaging
 
 
 @dataclass
@@ -22,12 +24,15 @@ class TrainState:
     step: int
     engine: Engine
     memories: list[Memory]  # one for each of this rank's micro-batches
+    average: WeightAverage
 
 
 def load_state(plan: RunPlan) -> TrainState:
-    config, source = plan.config, plan.resumed or plan.initial
+    config, average = plan.config, WeightAverage()
     torch.manual_seed(config.run.seed)
-    weights = source.tensors(stored.WEIGHTS) if source else None
+    weights = plan.initial.weights() if plan.initial else None
+    if plan.resumed:
+        weights = plan.resumed.tensors(stored.WEIGHTS)
     engine = create_engine(TransformerXL(config.model, weights), plan.setup)
     if weights:  # ZeRO took its fp32 masters from weights already rounded to 16 bits
         engine.restore(stored.WEIGHTS, weights)
@@ -37,11 +42,16 @@ def load_state(plan: RunPlan) -> TrainState:
         for moment in stored.MOMENTS:
             engine.restore(moment, plan.resumed.tensors(moment))
         engine.restore_counters(Counters(**plan.resumed.training["engine"]))
+        if is_averaging(config.optim, plan.first_step):
+            count = plan.resumed.training["averaged_steps"]
+            average = WeightAverage(plan.resumed.tensors(stored.AVERAGE), count)
         memories = [old.resized(mem_len) for old in plan.resumed.memories(plan.micro_batches)]
     else:
         memories = [engine.model.empty_memory(len(lanes), mem_len) for lanes in plan.micro_batches]
     dtype = next(engine.model.parameters()).dtype
-    return TrainState(plan.first_step, engine, [m.to(plan.setup.device, dtype) for m in memories])
+    return TrainState(
+        plan.first_step, engine, [m.to(plan.setup.device, dtype) for m in memories], average
+    )
 
 
 def save_state(state: TrainState, plan: RunPlan, group: Group, valid_loss: float | None) -> None:
@@ -54,17 +64,20 @@ def save_state(state: TrainState, plan: RunPlan, group: Group, valid_loss: float
         "first_lane_offset": plan.lanes.offset(0, state.step),
         "micro_batch_size": plan.setup.micro_batch_size,
         "valid_loss": valid_loss if valid_loss is not None and math.isfinite(valid_loss) else None,
+        "averaged_steps": state.average.count,
         "engine": asdict(state.engine.counters),
     }
     with store.create(state.step, group) as folder:
         seals = {}
-        for kind in (stored.WEIGHTS, *stored.MOMENTS, stored.MEMORY):
+        for kind in (stored.WEIGHTS, *stored.MOMENTS, stored.AVERAGE, stored.MEMORY):
             writer = stored.TensorWriter(folder, kind, group.rank)
             if kind == stored.MEMORY:
                 for lanes, memory in zip(plan.micro_batches, state.memories, strict=True):
                     stored.write_memory(writer, lanes, memory)
             else:
-                for name, tensor in state.engine.tensors(kind).items():
+                is_mean = kind == stored.AVERAGE
+                tensors = state.average.weights if is_mean else state.engine.tensors(kind)
+                for name, tensor in tensors.items():
                     if writer_of[name] == group.rank:
                         writer.add(name, tensor)
             with group.together():

@@ -2,12 +2,13 @@
 
 import math
 import time
+from itertools import chain
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from txl_dist import console
+from txl_dist.checkpoint.format import WEIGHTS
 from txl_dist.checkpoint.store import CheckpointStore
 from txl_dist.cluster.group import Group, Wishes
 from txl_dist.cluster.stop import STOP
@@ -16,7 +17,7 @@ from txl_dist.errors import RunError, TxlError
 from txl_dist.train.engines.base import MicroBatch
 from txl_dist.train.plan import RunPlan
 from txl_dist.train.report import Reporter
-from txl_dist.train.schedule import learning_rate
+from txl_dist.train.schedule import is_averaging, learning_rate
 from txl_dist.train.state import load_state, save_state
 from txl_dist.train.validation import validate
 
@@ -25,6 +26,8 @@ class Trainer:
     def __init__(self, plan: RunPlan, group: Group) -> None:
         self.plan, self.config, self.group = plan, plan.config, group
         self.text = plan.corpus.split("train")
+        for lane in chain(*plan.micro_batches):
+            self.text.announce(plan.lanes.offset(lane, plan.first_step))
         group.on_leader(lambda: CheckpointStore(plan.folder).tidy(plan.first_step))
         self.state = load_state(plan)
         self.report = Reporter(plan, group)
@@ -61,14 +64,18 @@ class Trainer:
     def read(self, own: range) -> MicroBatch:
         lanes, step = self.plan.lanes, self.state.step
         with self.report.meter.waiting_for_data():
-            rows = [self.text.read(lanes.offset(lane, step), lanes.tgt_len + 1) for lane in own]
-            return MicroBatch(torch.from_numpy(np.stack(rows)))
+            offsets = [lanes.offset(lane, step) for lane in own]
+            tokens = np.stack([self.text.read(at, lanes.tgt_len + 1) for at in offsets])
+            if not self.config.train.within_documents:
+                return MicroBatch(torch.from_numpy(tokens))
+            starts = np.stack([self.text.starts(at, lanes.tgt_len) for at in offsets])
+            return MicroBatch(torch.from_numpy(tokens), torch.from_numpy(starts))
 
     def train_step(self, batches: list[MicroBatch]) -> str | None:
         """Returns a note for the progress bar if the step was logged."""
         state, engine = self.state, self.state.engine
         state.step, self.valid_loss = state.step + 1, None
-        losses: list[Tensor] = []
+        losses = []
         for i, (lanes, batch) in enumerate(zip(self.plan.micro_batches, batches, strict=True)):
             self._seed_dropout(lanes.start)
             loss, state.memories[i] = engine.accumulate(batch, state.memories[i])
@@ -77,12 +84,12 @@ class Trainer:
         norm = engine.step(lr)
         if not math.isfinite(norm):
             self._recover_from_skipped_step()
+        if is_averaging(self.config.optim, state.step):
+            state.average.add(engine.tensors(WEIGHTS))
         self.report.meter.count_step()
         if state.step % self.config.log.every and state.step != self.plan.last_step:
             return None
-        return self.report.training(
-            state.step, torch.stack(losses).mean(), lr, norm, engine.counters
-        )
+        return self.report.training(state.step, losses, lr, norm, engine.counters)
 
     def validation_is_due(self) -> bool:
         step, every = self.state.step, self.config.eval.every

@@ -19,7 +19,8 @@ PROMPT_TOKENS = 32
 def validate(state: TrainState, plan: RunPlan, group: Group, report: Reporter) -> float | None:
     """Logs and returns the loss. A stop request cuts it short, and then there is none."""
     config, text = plan.config, plan.corpus.split("valid")
-    model = frozen_model(config, state.engine.tensors(WEIGHTS), group.device)
+    weights = state.average.weights or state.engine.tensors(WEIGHTS)
+    model = frozen_model(config, weights, group.device)
     score = evaluate(
         model,
         text,

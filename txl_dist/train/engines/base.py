@@ -41,20 +41,24 @@ class Counters:
 
 class MicroBatch(NamedTuple):
     tokens: Tensor  # [B, T + 1], in host memory: the inputs, and one more for the last target
+    starts: Tensor | None = None  # [B, T], if attention stays within documents
+
+
+Losses = dict[str, Tensor]  # "loss" and any auxiliary ones; training lowers their sum
 
 
 class Objective(nn.Module):
-    """A micro-batch's mean loss and its next memory. This is the module that engines wrap."""
+    """A micro-batch's mean losses and its next memory. This is the module that engines wrap."""
 
     def __init__(self, model: TransformerXL, autocast: torch.dtype | None = None) -> None:
         super().__init__()
         self.model, self.autocast = model, autocast
 
-    def forward(self, batch: MicroBatch, memory: Memory) -> tuple[Tensor, Memory]:
+    def forward(self, batch: MicroBatch, memory: Memory) -> tuple[Losses, Memory]:
         device = memory.filled.device.type
         with torch.autocast(device, self.autocast, enabled=self.autocast is not None):
-            nll, memory = self.model(batch.tokens[:, :-1], batch.tokens[:, 1:], memory)
-        return nll.mean(), memory
+            out = self.model(batch.tokens[:, :-1], batch.tokens[:, 1:], memory, starts=batch.starts)
+        return {"loss": out.nll.mean(), **out.auxiliary}, out.memory
 
 
 class Engine(ABC):
@@ -70,8 +74,8 @@ class Engine(ABC):
             self.counters.loss_scale = 2.0**FIRST_LOSS_SCALE_POWER
         self._accumulated = 0
 
-    def accumulate(self, batch: MicroBatch, memory: Memory) -> tuple[Tensor, Memory]:
-        """Forward and backward. Returns the loss, still on the device, and the next memory."""
+    def accumulate(self, batch: MicroBatch, memory: Memory) -> tuple[Losses, Memory]:
+        """Forward and backward. Returns the losses, still on the device, and the next memory."""
         return self._accumulate(batch, memory, weight=1.0)
 
     def step(self, lr: float) -> float:
@@ -113,11 +117,11 @@ class Engine(ABC):
 
     def _accumulate(
         self, batch: MicroBatch, memory: Memory, weight: float
-    ) -> tuple[Tensor, Memory]:
+    ) -> tuple[Losses, Memory]:
         self._accumulated += 1
         last = self._accumulated == self.setup.micro_batches
-        loss, memory = self._forward_and_backward(batch, memory, weight, last)
-        return loss.detach(), memory
+        losses, memory = self._forward_and_backward(batch, memory, weight, last)
+        return {name: loss.detach() for name, loss in losses.items()}, memory
 
     def _prime(self) -> None:
         """Takes a step that changes nothing, since Adam's state exists only after one."""
@@ -136,7 +140,7 @@ class Engine(ABC):
     @abstractmethod
     def _forward_and_backward(
         self, batch: MicroBatch, memory: Memory, weight: float, last: bool
-    ) -> tuple[Tensor, Memory]: ...
+    ) -> tuple[Losses, Memory]: ...
 
     @abstractmethod
     def _step(self) -> float: ...

@@ -22,6 +22,7 @@ from txl_dist.train.engines.base import (
     Counters,
     Engine,
     EngineSetup,
+    Losses,
     MicroBatch,
     Objective,
     adam_for,
@@ -54,12 +55,12 @@ def _initialize(objective: Objective, setup: EngineSetup) -> tuple[Any, torch.op
 
 def _forward_and_backward(
     engine: Any, batch: MicroBatch, memory: Memory, weight: float, last: bool
-) -> tuple[Tensor, Memory]:
-    loss, memory = engine(batch, memory)
-    engine.backward(loss * weight)
+) -> tuple[Losses, Memory]:
+    losses, memory = engine(batch, memory)
+    engine.backward(sum(losses.values()) * weight)
     if not last:
         engine.step()  # before the last micro-batch, this only counts
-    return loss, memory
+    return losses, memory
 
 
 class ReplicatedEngine(AutocastEngine):
@@ -72,7 +73,7 @@ class ReplicatedEngine(AutocastEngine):
 
     def _forward_and_backward(
         self, batch: MicroBatch, memory: Memory, weight: float, last: bool
-    ) -> tuple[Tensor, Memory]:
+    ) -> tuple[Losses, Memory]:
         return _forward_and_backward(self._engine, batch, memory, weight * self._scale, last)
 
     def _step(self) -> float:
@@ -105,7 +106,7 @@ class ZeroEngine(Engine):
 
     def _forward_and_backward(
         self, batch: MicroBatch, memory: Memory, weight: float, last: bool
-    ) -> tuple[Tensor, Memory]:
+    ) -> tuple[Losses, Memory]:
         return _forward_and_backward(self._engine, batch, memory, weight, last)
 
     def _step(self) -> float:

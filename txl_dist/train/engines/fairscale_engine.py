@@ -14,7 +14,7 @@ from txl_dist.checkpoint.format import WEIGHTS
 from txl_dist.errors import UserError
 from txl_dist.model import Memory, TransformerXL
 from txl_dist.train.engines.autocast import AutocastEngine
-from txl_dist.train.engines.base import EngineSetup, MicroBatch, adam_for
+from txl_dist.train.engines.base import EngineSetup, Losses, MicroBatch, adam_for
 
 
 class FairScaleEngine(AutocastEngine):
@@ -46,11 +46,14 @@ class FairScaleEngine(AutocastEngine):
 
     def _forward_and_backward(
         self, batch: MicroBatch, memory: Memory, weight: float, last: bool
-    ) -> tuple[Tensor, Memory]:
+    ) -> tuple[Losses, Memory]:
         with nullcontext() if last else self._wrapped.no_sync():
-            loss, memory = self._wrapped(batch, memory)
-            (loss * (weight * self._scale / self.setup.micro_batches)).backward()
-        return loss, memory
+            losses, memory = self._wrapped(batch, memory)
+            (
+                torch.stack([*losses.values()]).sum()
+                * (weight * self._scale / self.setup.micro_batches)
+            ).backward()
+        return losses, memory
 
     def _step(self) -> float:
         squared = nn.utils.get_total_norm(self._gradients()).square()

@@ -1,0 +1,79 @@
+import pytest
+
+from tests.support import samples
+from tests.support.ranks import train, wait_until
+from tests.support.samples import assert_same_run, tiny_run
+from txl_dist.config import DataConfig
+from txl_dist.data import prepare
+from txl_dist.data.corpus import Corpus
+from txl_dist.data.locate import open_corpus
+from txl_dist.errors import DamagedError, UserError
+
+
+@pytest.fixture
+def local(site, tmp_path, monkeypatch):
+    """A corpus of 40 shards of 240 tokens, also served."""
+    monkeypatch.setattr(prepare, "CHUNK_TOKENS", 30)
+    monkeypatch.setattr(prepare, "CHUNKS_PER_SHARD", 8)
+    folder = samples.prepared(tmp_path, "word")
+    site.files |= {f"c/{path.name}": path.read_bytes() for path in folder.iterdir()}
+    return Corpus(folder)
+
+
+def remote(site, local, tmp_path, shards):
+    size = local.manifest["files"]["train-000000.tar"]["bytes"]
+    cache = {"cache_dir": str(tmp_path / "shards"), "cache_gib": shards * size / 2**30}
+    return open_corpus(DataConfig(path=f"{site.url}/c/", **cache)), shards * size
+
+
+def fetched(site):
+    return {path for path, _ in site.requests if path.endswith(".tar")}
+
+
+def test_a_lane_fetches_only_its_shard_and_then_the_next_ahead_of_time(site, local, tmp_path):
+    text = remote(site, local, tmp_path, 4)[0].split("train")
+    text.read(245, 10)
+    assert fetched(site) == {"c/train-000001.tar"}
+    text.read(430, 10)
+    wait_until(lambda: "c/train-000002.tar" in fetched(site), "the prefetch")
+
+
+def test_the_cache_stays_within_its_bound(site, local, tmp_path):
+    corpus, bound = remote(site, local, tmp_path, 4)
+    for offset in range(0, 2 * len(local.split("train")), 100):
+        assert (
+            corpus.split("train").read(offset, 100) == local.split("train").read(offset, 100)
+        ).all()
+        assert len(list((tmp_path / "shards").glob("*.shard"))) <= 4 and len(corpus._open) <= 5
+    assert sum(path.stat().st_size for path in (tmp_path / "shards").glob("*.shard")) <= bound
+    with pytest.raises(UserError, match="cache_gib"):
+        corpus.expect_readers(3)
+
+
+def test_damage_on_the_way_or_in_the_cache_is_mended_and_at_the_source_is_named(
+    site, local, tmp_path
+):
+    expected = local.split("train").read(0, 99).tolist()
+    site.faults["c/train-000000.tar"].extend(["cut", "corrupt"])
+    assert remote(site, local, tmp_path, 9)[0].split("train").read(0, 99).tolist() == expected
+    for path in (tmp_path / "shards").glob("*.shard"):
+        path.write_bytes(b"spoilt")
+    text = remote(site, local, tmp_path, 9)[0].split("train")
+    assert text.read(0, 99).tolist() == expected
+    site.files["c/train-000005.tar"] = site.files["c/train-000006.tar"]
+    with pytest.raises(DamagedError, match=r"train-000005\.tar"):
+        text.read(1200, 1)
+
+
+def test_training_from_a_url_is_training_from_the_folder(site, local, tmp_path):
+    train(2, tiny_run(f"{site.url}/c", tmp_path / "remote")).ok()
+    train(2, tiny_run(local.folder, tmp_path / "local")).ok()
+    assert_same_run(tmp_path / "remote", tmp_path / "local")
+    shard_requests = [path for path, _ in site.requests if path.endswith(".tar")]
+    assert len(shard_requests) == len(set(shard_requests)) <= 16  # the ranks share one cache
+
+
+@pytest.mark.parametrize(("path", "mention"), [("{}/absent", "404"), ("s3://bucket/c", "http")])
+def test_a_bad_url(path, mention, site):
+    with pytest.raises(UserError, match=mention):
+        open_corpus(DataConfig(path=path.format(site.url)))

@@ -1,0 +1,1 @@
+"""The benchmarks of the two papers, prepared as their published scores require."""

@@ -1,0 +1,117 @@
+"""Gets a dataset's files onto the disk, and tells whether they are the canonical ones."""
+
+import hashlib
+import tarfile
+import zipfile
+from collections.abc import Container, Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO, NamedTuple
+
+from txl_dist import console, files
+from txl_dist.data.datasets.catalog import Dataset, Download, Part
+from txl_dist.data.download import download
+from txl_dist.data.sources import ExpansionLimit, is_hidden, reading
+from txl_dist.errors import UserError
+
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+
+
+class Copy(NamedTuple):
+    files: dict[str, list[Path]]  # by role
+    flaws: list[str]  # how it differs from the canonical dataset
+
+
+def download_dataset(dataset: Dataset, folder: Path, mirror: str | None) -> list[Path]:
+    return [_download(source, folder, mirror) for source in dataset.downloads]
+
+
+def _download(source: Download, folder: Path, mirror: str | None) -> Path:
+    name = source.url.rpartition("/")[2]
+    url = f"{mirror.rstrip('/')}/{name}" if mirror else source.url
+    console.say(f"Fetching {url} into {folder}")
+    with console.progress(name, source.most_bytes // 2) as bar:
+        # An archive may be packed differently: what decides is the files within.
+        download(url, folder / name, *source[1:], lambda total: bar.advance(total - bar.done))
+    return folder / name
+
+
+def find_copy(dataset: Dataset, sources: list[Path], scratch: Path) -> Copy:
+    """`sources` are archives, folders or single files. Archives are unpacked into `scratch`."""
+    wanted = {name: name for part in dataset.parts.values() for name in part.files}
+    wanted |= {part.alias: part.files[0] for part in dataset.parts.values() if part.alias}
+    candidates = [path for source in sources for path in _candidates(source, dataset)]
+    found: dict[str, Path] = {}
+    for path in candidates:
+        if path.name in wanted:
+            found.setdefault(wanted[path.name], path)
+    for archive in (path for path in candidates if path.name.endswith(ARCHIVE_SUFFIXES)):
+        missing = {name for name in wanted if wanted[name] not in found}
+        for path in unpack(archive, missing, scratch) if missing else ():
+            found.setdefault(wanted[path.name], path)
+    if len(wanted) == 1 and not found and sources[0].is_file():  # the text, under another name
+        found = (
+            {} if sources[0].name.endswith(ARCHIVE_SUFFIXES) else dict.fromkeys(wanted, sources[0])
+        )
+
+    copy = Copy({}, [])
+    for role, part in dataset.parts.items():
+        copy.files[role] = paths = [found[name] for name in part.files if name in found]
+        if not paths:
+            where = ", ".join(map(str, sources))
+            raise UserError(f"There is no {part.files[0]} in {where}. Add it with another --from.")
+        if len(paths) < len(part.files):
+            copy.flaws.append(f"it has {len(paths)} of the {len(part.files)} {role} files")
+        elif not _is_canonical(paths, part):
+            copy.flaws.append(f"{paths[0].name if len(paths) == 1 else role} has another checksum")
+    return copy
+
+
+def _candidates(source: Path, dataset: Dataset) -> list[Path]:
+    if not source.exists():
+        raise UserError(f"There is no file or folder {source}.")
+    if (source / dataset.getdata_folder).is_dir():
+        source /= dataset.getdata_folder
+    if not source.is_dir():
+        return [source]
+    return sorted(filter(Path.is_file, source.rglob("*")), key=lambda p: (len(p.parts), p))
+
+
+def _is_canonical(paths: list[Path], part: Part) -> bool:
+    algorithm, expected = part.checksum
+    joined = "".join(files.digest(path, algorithm) for path in paths)
+    return expected == (
+        joined if len(paths) == 1 else hashlib.new(algorithm, joined.encode()).hexdigest()
+    )
+
+
+def unpack(archive: Path, names: Container[str], folder: Path) -> list[Path]:
+    """Writes the members with these last names. A member's own path is never used."""
+    limit, written = ExpansionLimit(archive), []
+    console.say(f"Unpacking {archive}")
+    for member, stream in members(archive):
+        if member.name in names and folder / member.name not in written:
+            with (folder / member.name).open("wb") as file:
+                file.writelines(limit.blocks(stream, str(archive)))
+            written.append(folder / member.name)
+    return written
+
+
+def members(archive: Path) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
+    """The regular, visible files of a zip or a tar."""
+    with reading(str(archive)):
+        if archive.suffix == ".zip":
+            with zipfile.ZipFile(archive) as packed:
+                for info in packed.infolist():
+                    path = PurePosixPath(info.filename)
+                    if not info.is_dir() and not is_hidden(path.parts):
+                        yield path, packed.open(info)
+            return
+        with tarfile.open(archive, "r|*") as tar:
+            for entry in tar:
+                path = PurePosixPath(entry.name)
+                if (
+                    entry.isfile()
+                    and not is_hidden(path.parts)
+                    and (data := tar.extractfile(entry))
+                ):
+                    yield path, data

@@ -1,0 +1,147 @@
+"""Each benchmark's splits, vocabulary and denominators."""
+
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from txl_dist import console, files
+from txl_dist.data.corpus import CORPUS, Corpus
+from txl_dist.data.datasets import pg19
+from txl_dist.data.datasets.catalog import CATALOG
+from txl_dist.data.datasets.obtain import Copy, download_dataset, find_copy
+from txl_dist.data.prepare import held_out_size, prepare
+from txl_dist.data.sources import BLOCK_BYTES, Document, Sources
+from txl_dist.data.subwords import train_subwords
+from txl_dist.data.tokenizers import ByteTokenizer, Tokenizer, WordTokenizer
+from txl_dist.data.vocabulary import (
+    FixedVocabulary,
+    Limits,
+    VocabularyBuilder,
+    WordVocabulary,
+    read_word_list,
+)
+from txl_dist.errors import RunError, UserError
+
+SPLITS = ("train", "valid", "test")
+LM1B_SHUFFLES = 4
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str
+    out: Path
+    copies: list[Path] = field(default_factory=list)  # on disk already; if none, it is downloaded
+    mirror: str | None = None
+    accept_non_canonical: bool = False
+    tokenizer: Tokenizer | None = None  # a model's, in place of the benchmark's own
+    protocol: str | None = None
+    shuffles: int | None = None
+    overwrite: bool = False
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    splits: dict[str, Iterable[Document]]
+    vocabulary: VocabularyBuilder
+    notes: dict[str, Any] = field(default_factory=dict)
+    shuffles: int = 0
+
+
+def prepare_dataset(request: Request) -> Corpus:
+    CORPUS.check_free(request.out, request.overwrite)  # before a long download
+    beside = request.out.resolve().parent
+    beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=beside, prefix=".unpacked-") as scratch:
+        copy = _obtain(request, Path(scratch))
+        if copy.flaws and not request.accept_non_canonical:
+            raise UserError(
+                f"This is not the canonical {request.name}: {'; '.join(copy.flaws)}. Scores on it "
+                "cannot be compared with published ones. To use it, pass --accept-non-canonical."
+            )
+        recipe = _RECIPES.get(request.name, _words)(request, copy)
+        return prepare(
+            recipe.splits,
+            recipe.vocabulary,
+            request.out,
+            overwrite=request.overwrite,
+            shuffles=recipe.shuffles,
+            dataset={"name": request.name, "canonical": not copy.flaws, **recipe.notes},
+        )
+
+
+def _obtain(request: Request, scratch: Path) -> Copy:
+    downloads, copies = files.cache_folder() / "downloads" / request.name, request.copies
+    try:
+        if request.name == "pg19":
+            copies = copies or [pg19.download_books(downloads, request.mirror)]
+        else:
+            copies = copies or download_dataset(CATALOG[request.name], downloads, request.mirror)
+    except RunError as error:
+        raise RunError(f"{error} Run it again to go on, or name a copy with --from.") from None
+    if request.name == "pg19":
+        return pg19.find_books(copies, scratch)
+    return find_copy(CATALOG[request.name], copies, scratch)
+
+
+def _sources(copy: Copy) -> dict[str, Iterable[Document]]:
+    return {split: Sources(copy.files[split], label=split) for split in SPLITS}
+
+
+def _bytes(request: Request, copy: Copy) -> _Recipe:
+    """The file is cut 90, 5 and 5 million before any byte is dropped."""
+    content = copy.files["text"][0].read_bytes()
+    valid, test = (len(content) - n * held_out_size(len(content)) for n in (2, 1))
+    ends = zip(SPLITS, (0, valid, test), (valid, test, len(content)), strict=True)
+    splits: dict[str, Iterable[Document]] = {
+        split: [Document(split, _blocks(content, start, stop))] for split, start, stop in ends
+    }
+    # The original code loses enwik8's newlines, and its scores are per remaining byte.
+    dropped = b"\n" if request.name == "enwik8" and request.protocol != "all-bytes" else b""
+    occurs = np.zeros(256, bool)
+    occurs[np.frombuffer(content, np.uint8)] = True
+    symbols = [byte for byte in range(256) if occurs[byte] and byte not in dropped]
+    tokenizer = request.tokenizer or ByteTokenizer(symbols, dropped)
+    protocol = "all-bytes" if len(tokenizer.line_end) else "paper"
+    if request.protocol not in (None, protocol):
+        raise UserError(f"That vocabulary is for --protocol {protocol}, not {request.protocol}.")
+    notes = {"protocol": protocol} if request.name == "enwik8" else {}
+    return _Recipe(splits, FixedVocabulary(tokenizer), notes)
+
+
+def _blocks(content: bytes, start: int, stop: int) -> Iterable[bytes]:
+    return (content[at : min(at + BLOCK_BYTES, stop)] for at in range(start, stop, BLOCK_BYTES))
+
+
+def _words(request: Request, copy: Copy) -> _Recipe:
+    given = request.tokenizer
+    return _Recipe(_sources(copy), FixedVocabulary(given) if given else WordVocabulary(Limits()))
+
+
+def _sentences(request: Request, copy: Copy) -> _Recipe:
+    """One <S> before the first sentence and one after each: the benchmark's official count."""
+    tokenizer = request.tokenizer or WordTokenizer.from_symbols(
+        read_word_list(copy.files["words"][0])
+    )
+    if len(tokenizer.line_end) != 1:
+        raise UserError("lm1b needs a vocabulary with one token for the end of a sentence.")
+    splits = _sources(copy)
+    for split in ("valid", "test"):
+        (path,) = copy.files[split]
+        splits[split] = [Document(str(path), [b"\n" + path.read_bytes()])]
+    return _Recipe(splits, FixedVocabulary(tokenizer), shuffles=request.shuffles or LM1B_SHUFFLES)
+
+
+def _books(request: Request, copy: Copy) -> _Recipe:
+    splits, words = _sources(copy), pg19.WORDS
+    if copy.flaws:
+        words = {s: sum(len(book.read_bytes().split()) for book in copy.files[s]) for s in words}
+        console.say("Word-level perplexity will count this copy's words between whitespace.")
+    tokenizer = request.tokenizer or train_subwords(splits["train"])
+    return _Recipe(splits, FixedVocabulary(tokenizer), {"words": words})
+
+
+_RECIPES = {"enwik8": _bytes, "text8": _bytes, "lm1b": _sentences, "pg19": _books}

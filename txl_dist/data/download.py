@@ -1,0 +1,122 @@
+"""Fetches files over HTTP, with retries, resumption and checksums."""
+
+import http.client
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from txl_dist import files
+from txl_dist.errors import RunError, UserError
+
+T = TypeVar("T")
+
+PAUSES_S = (0.5, 1, 2, 4, 8)  # between tries that bring nothing new
+TIMEOUT_S = 60
+LARGEST_DOCUMENT = 1 << 28  # for `fetch`, which holds it in memory
+
+
+class Checksum(NamedTuple):
+    algorithm: str
+    value: str
+
+    def matches(self, path: Path) -> bool:
+        return path.is_file() and files.digest(path, self.algorithm) == self.value
+
+
+def is_url(text: str) -> bool:
+    return "://" in text
+
+
+def fetch(url: str) -> bytes:
+    def attempt() -> bytes:
+        with _open(url) as reply:
+            content = reply.read(LARGEST_DOCUMENT)
+            if reply.length:
+                raise OSError("the reply was cut short, or is far too long")
+            return content
+
+    return _retrying(url, attempt, progress=lambda: 0)
+
+
+def download(
+    url: str,
+    path: Path,
+    checksum: Checksum,
+    most_bytes: int,
+    on_bytes: Callable[[int], None] = lambda total: None,
+) -> bool:
+    """Leaves the file at `path`, and returns whether it has the checksum.
+
+    A wrong one is fetched again. Only the same wrong bytes twice running count as the server's own.
+    """
+    if checksum.matches(path):
+        return True
+    path.parent.mkdir(parents=True, exist_ok=True)
+    part, previous = path.with_name(path.name + ".part"), None
+    for _ in range(len(PAUSES_S) + 1):
+        part.touch()
+        _retrying(
+            url, lambda: _continue(url, part, most_bytes, on_bytes), lambda: part.stat().st_size
+        )
+        found = files.digest(part, checksum.algorithm)
+        if found in (checksum.value, previous):
+            files.commit(part, path)
+            return found == checksum.value
+        previous = found
+        part.unlink()
+    raise RunError(f"{url} arrived damaged each time. Try again later.")
+
+
+def _continue(url: str, part: Path, most_bytes: int, on_bytes: Callable[[int], None]) -> None:
+    have = part.stat().st_size
+    try:
+        reply = _open(url, {"Range": f"bytes={have}-"} if have else {})
+    except urllib.error.HTTPError as error:
+        if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return  # there is no more
+        raise
+    # A server that ignores the range starts over.
+    with (
+        reply,
+        part.open("ab" if reply.status == http.HTTPStatus.PARTIAL_CONTENT else "wb") as file,
+    ):
+        while block := reply.read1(1 << 20):
+            file.write(block)
+            on_bytes(file.tell())
+            if file.tell() > most_bytes:
+                part.unlink()
+                raise UserError(f"{url} is larger than the {most_bytes:,} bytes expected at most.")
+        if reply.length:
+            raise OSError("the reply was cut short")
+
+
+def _open(url: str, headers: dict[str, str] | None = None) -> http.client.HTTPResponse:
+    if not url.startswith(("http://", "https://")):
+        raise UserError(f"Only http and https addresses can be read, not {url}.")
+    # WikiText's host refuses urllib's own name.
+    try:
+        request = urllib.request.Request(url, headers={"User-Agent": "txl_dist", **(headers or {})})
+        return urllib.request.urlopen(request, timeout=TIMEOUT_S)
+    except (ValueError, http.client.InvalidURL) as error:
+        raise UserError(f"{url} is not a valid address: {error}.") from None
+
+
+def _retrying(url: str, attempt: Callable[[], T], progress: Callable[[], int]) -> T:
+    failures, furthest = 0, progress()
+    while True:
+        try:
+            return attempt()
+        except (OSError, http.client.HTTPException) as error:
+            status = getattr(error, "code", 0)
+            if 400 <= status < 500 and status not in (408, 429):
+                raise UserError(f"{url} could not be fetched: {error}.") from None
+            if progress() > furthest:
+                failures, furthest = 0, progress()
+            if failures == len(PAUSES_S):
+                reason = getattr(error, "reason", error)
+                raise RunError(f"{url} could not be fetched: {reason}.") from None
+            time.sleep(PAUSES_S[failures])
+            failures += 1

@@ -1,0 +1,105 @@
+"""A corpus on a web server, read through a cache of bounded size that a node's ranks share."""
+
+import os
+import re
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from urllib.parse import quote, urlsplit
+
+from filelock import FileLock
+
+from txl_dist import files
+from txl_dist.data.corpus import CORPUS, Corpus
+from txl_dist.data.download import Checksum, download, fetch
+from txl_dist.data.shards import Chunk
+from txl_dist.errors import DamagedError, TxlError, UserError
+
+
+class RemoteCorpus(Corpus):
+    """Files are cached under their checksums, and the least recently read go first."""
+
+    def __init__(self, url: str, cache: Path, cache_bytes: float) -> None:
+        self._url, self._cache, self._cache_bytes = url, cache, cache_bytes
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, files.MANIFEST).write_bytes(fetch(self._address(files.MANIFEST)))
+            try:
+                manifest = CORPUS.read(Path(scratch))
+            except UserError as error:
+                raise UserError(str(error).replace(scratch, url.rstrip("/"))) from None
+        if not all(re.fullmatch("[0-9a-f]{64}", s["sha256"]) for s in manifest["files"].values()):
+            raise DamagedError(f"The manifest at {url} is damaged.")
+        self._start(url, manifest)
+        cache.mkdir(parents=True, exist_ok=True)
+        self._asked: set[str] = set()
+        self._wanted: SimpleQueue[str] = SimpleQueue()
+        threading.Thread(target=self._fetch_ahead, daemon=True, name="shards").start()
+
+    def expect_readers(self, lanes: int) -> None:
+        shards = self.manifest["splits"]["train"]["shards"]
+        # Each lane holds the shard that it reads, and the next.
+        needed = min(2 * lanes, len(shards)) * self.manifest["files"][shards[0]]["bytes"]
+        if needed > self._cache_bytes:
+            raise UserError(
+                f"This node's {lanes} lanes need {needed / 2**30:.3g} GiB of shards at a time. "
+                "Raise data.cache_gib to that or more."
+            )
+
+    def shard(self, name: str) -> list[Chunk]:
+        try:
+            os.utime(self._path(name))
+        except FileNotFoundError:
+            # A mapped file keeps its disk space, so let go of those that the cache has dropped.
+            for gone in [other for other in self._open if not self._path(other).exists()]:
+                del self._open[gone]
+        self._asked.discard(name)
+        return super().shard(name)
+
+    def will_need(self, name: str) -> None:
+        if name not in self._asked and not self._path(name).exists():
+            self._asked.add(name)
+            self._wanted.put(name)
+
+    def _verified_file(self, name: str) -> Path:
+        seal, path = self.manifest["files"][name], self._path(name)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                self._make_room(path, seal["bytes"])
+            checksum = Checksum("sha256", seal["sha256"])
+            try:
+                if not download(self._address(name), path, checksum, seal["bytes"]):
+                    path.unlink()
+                    raise DamagedError(f"{self._address(name)} does not match the manifest.")
+            finally:
+                path.with_suffix(".claim").unlink(missing_ok=True)
+            os.utime(path)
+        return path
+
+    def _make_room(self, path: Path, size: int) -> None:
+        """A sparse file claims the space, so that downloads under way count too."""
+        with FileLock(self._cache / "eviction.lock"):
+            with path.with_suffix(".claim").open("wb") as claim:
+                claim.truncate(size)
+            entries = []
+            for other in [*self._cache.glob("*.shard"), *self._cache.glob("*.claim")]:
+                with suppress(FileNotFoundError):
+                    entries.append((other.stat().st_mtime_ns, other.stat().st_size, other))
+            excess = sum(entry[1] for entry in entries) - self._cache_bytes
+            for _, freed, other in sorted(entries):
+                if excess > 0 and other.stem != path.stem:
+                    other.unlink(missing_ok=True)
+                    excess -= freed
+
+    def _fetch_ahead(self) -> None:
+        while True:
+            with suppress(TxlError, OSError):  # the read that needs it will try again, and say so
+                self._verified_file(self._wanted.get())
+
+    def _path(self, name: str) -> Path:
+        return self._cache / f"{self.manifest['files'][name]['sha256']}.shard"
+
+    def _address(self, name: str) -> str:
+        parts = urlsplit(self._url)  # a query, such as an access token, applies to every file
+        return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(name)}").geturl()
