@@ -40,11 +40,11 @@ def table(title: str, rows: Sequence[Mapping[str, object]]) -> None:
     def cell(value: object) -> text.Text:
         if isinstance(value, float):
             return text.Text(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.2f}")
-        return text.Text(f"{value:,}" if isinstance(value, int) else str(value))
+        return text.Text(f"{value:,}" if type(value) is int else str(value))
 
     drawn = table.Table(box=box.SIMPLE_HEAD)
     for name, value in rows[0].items():
-        heading = text.Text(name.replace("_per_", "/").replace("_", " "))
+        heading = text.Text(name.replace("_per_", "/").replace("_", " ").replace("mib", "MiB"))
         drawn.add_column(heading, justify="left" if isinstance(value, str) else "right")
     for row in rows:
         drawn.add_row(*map(cell, row.values()))

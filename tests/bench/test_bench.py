@@ -5,9 +5,14 @@ import json
 import pytest
 import torch
 
+from tests.support.ranks import on_ranks
 from txl_dist.bench import ours
 from txl_dist.bench.activations import activation_bytes
+from txl_dist.bench.suites import Bench
+from txl_dist.cli import main
+from txl_dist.cluster.group import Group
 from txl_dist.config import load_config
+from txl_dist.train.meter import published_peak
 
 TINY = ["model.d_model=16", "model.d_head=4", "model.d_inner=16", "model.n_layer=1"]
 
@@ -24,7 +29,7 @@ def test_training_beside_the_peer(txl):
 @pytest.mark.parametrize(("task", "tokens"), [("evaluate", 1024), ("generate", 1), ("slide", 1)])
 def test_inference_workloads(task, tokens):
     config = load_config("enwik8_12l", [*TINY, "eval.mem_len=50"])
-    workload = getattr(ours, task)(config, torch.device("cpu"))
+    workload = getattr(ours, task)(config, Group())
     workload.step()
     assert workload.tokens == tokens
 
@@ -38,3 +43,36 @@ def test_activation_bytes_of_a_known_model():
 
 def test_an_unknown_task(txl):
     txl("bench", "trian").refused("Did you mean 'train'")
+
+
+def test_scaling_on_two_ranks():
+    arguments = ["bench", "--config", "demo", "--rounds", "1", "--json", *TINY]
+    row = json.loads(on_ranks(2, main, arguments).ok().out)
+    assert row["ranks"] == 2 and 0 <= row["communication_share"] < 1
+    assert row["efficiency"] == pytest.approx(
+        row["tokens_per_s"] / row["one_rank_tokens_per_s"] / 2
+    )
+
+
+def test_a_gpu_has_an_eager_and_a_compiled_baseline():
+    entrants = Bench(torch.device("cuda"), "python", 1, 1).contestants(
+        "train", load_config("lm1b_24l")
+    )
+    settings = [(one.config.model.attention, one.config.engine.compile) for one in entrants[1:]]
+    assert settings == [("plain", False), ("plain", True), ("auto", "auto")]
+
+
+@pytest.mark.parametrize(
+    ("card", "teraflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA H200", 989),
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("Tesla V100-SXM2-32GB", 125),
+        ("NVIDIA A10", None),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_peak_rates_by_the_name_that_a_card_reports(card, teraflops):
+    assert published_peak(card) == (teraflops and teraflops * 1e12)

@@ -29,8 +29,10 @@ def test_parameter_counts(name, txl):
     assert json.loads(txl("plan", name, "--json").ok().out)["parameters"] == COUNTS[name]
 
 
-def test_counts_known_roughly_or_with_a_change():
-    assert round(count_parameters(load_config("lm1b_20l").model) / 1e9, 2) == 0.46
+def test_counts_that_follow_from_those():
+    layer = 5 * 1024**2 + 2 * 1024 * 4096 + 4096 + 5 * 1024  # of lm1b_18l
+    expected = COUNTS["lm1b_18l"] + 2 * layer + 20 * (6144 - 4096) * (2 * 1024 + 1)
+    assert count_parameters(load_config("lm1b_20l").model) == expected
     assert count_parameters(load_config("lm1b_24l", ["model.untie_r=false"]).model) == 841_295_961
 
 

@@ -23,7 +23,7 @@ from txl_dist.data import tokenizers as own_tokenizers
 from txl_dist.data.corpus import Corpus
 from txl_dist.data.subwords import SubwordTokenizer
 
-TEXT = "Ça va, naïve café?\n\n日本語 の 文\nДождь 😀 שלום\n" * 12
+TEXT = "Ça va, naïve café?\n\n日本語 の 文\nЖДИ 😀 שלום\n" * 12
 
 
 def zipped(**members):

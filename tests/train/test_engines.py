@@ -138,7 +138,7 @@ def follow_the_reference_curve():
         memory = engine.model.empty_memory(2, mem_len)
         own = case.tensors["train_tokens"].long().chunk(2)[group.rank]
         for step, segment in enumerate(own.unfold(1, tgt_len + 1, tgt_len).unbind(1)):
-            losses, memory = engine.accumulate(MicroBatch(segment), memory)
+            losses, memory = engine.accumulate(MicroBatch.of(segment), memory)
             norm, mean = engine.step(3e-3), sum(group.gather(losses["loss"].item())) / 2
             assert mean == pytest.approx(case.tensors["train_loss"][step].item(), abs=1e-4)
             assert norm == pytest.approx(case.tensors["train_grad_norm"][step].item(), abs=1e-4)

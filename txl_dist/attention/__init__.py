@@ -6,17 +6,23 @@ Shapes, here and in `model`:
 
     score[i, j] = ((q_i + u) . k_j + (q_i + v_bias) . r[distance from i back to j]) / sqrt(D)
 
-Query i sees the keys from `first_key[i]` up to itself. Unfilled memory and the `same_length`
-window only move that first key, so no other mask exists.
+Query i sees the keys from `first_key[i]` up to itself. Unfilled memory, the `same_length`
+window and a document's start only move that first key, so no other mask exists.
 """
 
 from torch import Tensor
 
+from txl_dist.attention.fused import triton_attention
 from txl_dist.attention.plain import plain_attention
 from txl_dist.attention.sdpa import sdpa_attention
 from txl_dist.attention.tiled import tiled_attention
 
-IMPLEMENTATIONS = {"plain": plain_attention, "tiled": tiled_attention, "sdpa": sdpa_attention}
+IMPLEMENTATIONS = {
+    "plain": plain_attention,
+    "tiled": tiled_attention,
+    "sdpa": sdpa_attention,
+    "triton": triton_attention,
+}
 
 
 def attend(
@@ -30,6 +36,6 @@ def attend(
     dropout: float = 0.0,
     implementation: str = "auto",
 ) -> Tensor:  # [B, H, T, D]
-    if implementation == "auto":
+    if implementation == "auto":  # the commands first try the kernel: see `choose`
         implementation = "tiled" if q.is_cpu else "sdpa"
     return IMPLEMENTATIONS[implementation](q, k, v, r, u, v_bias, first_key, dropout)

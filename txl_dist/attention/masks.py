@@ -7,6 +7,12 @@ from torch import Tensor
 LEVELS = 1 << 16
 
 
+def quantised_rate(rate: float) -> tuple[int, float]:
+    """The 16-bit draw below which an element is dropped, and the scale for those that stay."""
+    threshold = min(round(rate * LEVELS), LEVELS - 1)
+    return threshold, LEVELS / (LEVELS - threshold)
+
+
 class DropoutMasks:
     """Draws 16 random bits an element, so the rate is rounded to a multiple of 1/65,536.
 
@@ -14,9 +20,8 @@ class DropoutMasks:
     """
 
     def __init__(self, rate: float) -> None:
-        self._threshold = min(round(rate * LEVELS), LEVELS - 1)
+        self._threshold, self.scale = quantised_rate(rate)
         self._bits = np.random.SFC64(int(torch.randint(2**62, ())))
-        self.scale = LEVELS / (LEVELS - self._threshold)
 
     def keep(self, shape: torch.Size) -> Tensor:
         """int8: 1 where an element stays, 0 where it is dropped."""

@@ -5,13 +5,16 @@ from torch import Tensor
 
 from txl_dist.bench.activations import activation_bytes
 from txl_dist.bench.worker import Workload
+from txl_dist.cluster.group import Group
 from txl_dist.config import Config
-from txl_dist.inference.frozen import frozen_model
+from txl_dist.inference.decoder import decoder_for
+from txl_dist.inference.frozen import frozen_model, inference_attention
 from txl_dist.inference.stream import CHUNK, Stream
-from txl_dist.model import TransformerXL
-from txl_dist.model.precision import resolve_precision
-from txl_dist.train.engines import create_engine
+from txl_dist.model import Memory, TransformerXL
+from txl_dist.model.precision import DTYPES, resolve_precision
+from txl_dist.train.engines import compile_layers, create_engine
 from txl_dist.train.engines.base import EngineSetup, MicroBatch
+from txl_dist.train.fast_paths import should_compile, training_attention
 
 
 def random_tokens(config: Config, lanes: int, length: int) -> Tensor:
@@ -20,44 +23,77 @@ def random_tokens(config: Config, lanes: int, length: int) -> Tensor:
     return (config.model.vocab_size ** torch.rand(lanes, length)).long() - 1
 
 
-def train(config: Config, device: torch.device) -> Workload:
-    lanes, length = config.train.batch_size, config.train.tgt_len
+def _batch(config: Config) -> MicroBatch:
+    return MicroBatch.of(random_tokens(config, config.train.batch_size, config.train.tgt_len + 1))
+
+
+def _full_memory(model: TransformerXL, config: Config) -> Memory:
+    memory = model.empty_memory(config.train.batch_size, config.train.mem_len)
+    memory.filled.fill_(memory.rows[0].size(1))
+    return memory
+
+
+def _trainable(config: Config, group: Group) -> tuple[TransformerXL, EngineSetup]:
+    device, lanes = group.device, config.train.batch_size
     precision = resolve_precision(config.engine.precision, device)
-    setup = EngineSetup(config.engine, config.optim, device, precision, lanes, micro_batches=1)
-    engine = create_engine(TransformerXL(config.model), setup)
-    memory = engine.model.empty_memory(lanes, config.train.mem_len)
-    memory.filled.fill_(config.train.mem_len)
+    compiled = should_compile(config, device)
+    setup = EngineSetup(config.engine, config.optim, device, precision, lanes, 1, compile=compiled)
+    attention = training_attention(config, group, precision, lanes)
+    with device:
+        return TransformerXL(config.model.using(attention)), setup
+
+
+def train(config: Config, group: Group) -> Workload:
+    engine = create_engine(*_trainable(config, group))
+    memory = _full_memory(engine.model, config)
 
     def step() -> None:
         nonlocal memory
-        _, memory = engine.accumulate(MicroBatch(random_tokens(config, lanes, length + 1)), memory)
+        _, memory = engine.accumulate(_batch(config), memory)
         engine.step(config.optim.lr)
 
     def activations() -> dict[str, int]:
-        model = TransformerXL(config.model).to(device, memory.rows[0].dtype)  # without the engine
-        tokens = random_tokens(config, lanes, length + 1)
-        return activation_bytes(
-            model, lambda: model(tokens[:, :-1], tokens[:, 1:], memory)[0].mean()
-        )
+        with group.device:  # a twin without the engine, whose buffers would blur the count
+            model = TransformerXL(engine.model.config).to(memory.rows[0].dtype)
+        return activation_bytes(model, lambda: model(*_batch(config)[:2], memory).nll.mean())
 
-    return Workload(step, lanes * length, activations)
+    return Workload(step, config.train.batch_size * config.train.tgt_len, activations)
 
 
-def _frozen(config: Config, device: torch.device) -> TransformerXL:
-    return frozen_model(config, dict(TransformerXL(config.model).named_parameters()), device)
+def compute_alone(config: Config, group: Group) -> Workload:
+    """A rank's part of a training step, with no engine and so no communication."""
+    model, setup = _trainable(config, group)
+    memory = _full_memory(model.to(DTYPES[setup.precision]), config)
+    if setup.compile:
+        compile_layers(model)
+    sharing = group.size if config.engine.zero_stage else 1
+    shard = torch.zeros(sum(p.numel() for p in model.parameters()) // sharing, device=group.device)
+    shard.grad, adam = torch.zeros_like(shard), torch.optim.Adam([shard], fused=True)
+
+    def step() -> None:
+        model(*_batch(config)[:2], memory).nll.mean().backward()
+        adam.step()
+        model.zero_grad()
+
+    return Workload(step, config.train.batch_size * config.train.tgt_len)
 
 
-def _full_stream(config: Config, device: torch.device) -> Stream:
+def _frozen(config: Config, group: Group) -> TransformerXL:
+    with group.device:
+        weights = dict(TransformerXL(config.model).named_parameters())
+    return frozen_model(config, weights, group.device, inference_attention(config, group))
+
+
+def _full_stream(config: Config, group: Group) -> Stream:
     settings = config.resolved_eval()
-    stream = Stream(_frozen(config, device), settings)
+    stream = Stream(_frozen(config, group), settings)
     stream.read(random_tokens(config, 1, settings.mem_len or 1))
     return stream
 
 
-def evaluate(config: Config, device: torch.device) -> Workload:
-    stream = _full_stream(config, device)
+def evaluate(config: Config, group: Group) -> Workload:
+    stream = _full_stream(config, group)
 
-    @torch.inference_mode()
     def step() -> None:
         tokens = random_tokens(config, 1, CHUNK + 1)
         stream.score(tokens[:, :-1], tokens[:, 1:]).cpu()
@@ -65,23 +101,18 @@ def evaluate(config: Config, device: torch.device) -> Workload:
     return Workload(step, CHUNK)
 
 
-def generate(config: Config, device: torch.device) -> Workload:
-    stream, token = _full_stream(config, device), random_tokens(config, 1, 1)
-
-    @torch.inference_mode()
-    def step() -> None:
-        token.copy_(stream.predict(token).argmax(-1, keepdim=True))
-
-    return Workload(step, 1)
+def generate(config: Config, group: Group) -> Workload:
+    decoder, token = decoder_for(_full_stream(config, group)), random_tokens(config, 1, 1)
+    return Workload(lambda: token.copy_(decoder.predict(token).argmax(-1, keepdim=True)), 1)
 
 
-def slide(config: Config, device: torch.device) -> Workload:
+def slide(config: Config, group: Group) -> Workload:
     """Evaluation without memory: a whole window is computed for each token."""
-    model, window = _frozen(config, device), config.resolved_eval().mem_len or 1
+    model, window = _frozen(config, group), config.resolved_eval().mem_len or 1
 
     @torch.inference_mode()
     def step() -> None:
         tokens = random_tokens(config, 1, window + 1)
-        model(tokens[:, :-1], tokens[:, 1:], model.empty_memory(1, 0))[0][:, -1].cpu()
+        model(tokens[:, :-1], tokens[:, 1:], model.empty_memory(1, 0)).nll[:, -1].cpu()
 
     return Workload(step, 1)

@@ -7,6 +7,7 @@ import torch
 from txl_dist.bench.activations import activation_bytes
 from txl_dist.bench.ours import random_tokens
 from txl_dist.bench.worker import Workload
+from txl_dist.cluster.group import Group
 from txl_dist.config import Config
 from txl_dist.model.precision import DTYPES, resolve_precision
 
@@ -20,7 +21,8 @@ def _model(config: Config, device: torch.device, **window: Any) -> Any:
     same_names |= {"pre_lnorm", "cutoffs", "div_val", "untie_r", "vocab_size"}
     settings = model.model_dump(mode="json", include=same_names) | window
     settings |= {"d_embed": model.cluster_widths[0], "proj_share_all_but_first": model.tie_projs}
-    return TransfoXLLMHeadModel(TransfoXLConfig(trainer_compatible=True, **settings)).to(device)
+    with device:
+        return TransfoXLLMHeadModel(TransfoXLConfig(trainer_compatible=True, **settings))
 
 
 def _autocast(precision: str, device: torch.device) -> torch.autocast:
@@ -29,7 +31,8 @@ def _autocast(precision: str, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, dtype if enabled else None, enabled)
 
 
-def train(config: Config, device: torch.device) -> Workload:
+def train(config: Config, group: Group) -> Workload:
+    device = group.device
     lanes, length, mem_len = config.train.batch_size, config.train.tgt_len, config.train.mem_len
     model = _model(config, device, mem_len=mem_len, same_length=False, clamp_len=-1).train()
     adam = torch.optim.Adam(model.parameters(), config.optim.lr, fused=True)
@@ -69,9 +72,9 @@ def _infer(config: Config, device: torch.device, chunk: int, scored: bool) -> Wo
     return Workload(step, chunk)
 
 
-def evaluate(config: Config, device: torch.device, chunk: int) -> Workload:
-    return _infer(config, device, chunk, scored=True)
+def evaluate(config: Config, group: Group, chunk: int) -> Workload:
+    return _infer(config, group.device, chunk, scored=True)
 
 
-def generate(config: Config, device: torch.device) -> Workload:
-    return _infer(config, device, 1, scored=False)
+def generate(config: Config, group: Group) -> Workload:
+    return _infer(config, group.device, 1, scored=False)

@@ -45,7 +45,7 @@ def serve() -> None:
     module, function = request.pop("workload").split(":")
     config = build_config(request.pop("config"))
     with join(Identity()) as group:
-        workload = getattr(import_module(module), function)(config, group.device, **request)
+        workload = getattr(import_module(module), function)(config, group, **request)
         workload.step()
         print("{}", file=answers)
         while json.loads(sys.stdin.readline() or "{}").get("time"):

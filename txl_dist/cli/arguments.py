@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from txl_dist import console
-from txl_dist.config import override
+from txl_dist.config.load import FIELDS, parse_overrides
 from txl_dist.errors import UserError
 from txl_dist.text import check_encoding
 
@@ -82,17 +82,13 @@ def add_out(parser: argparse.ArgumentParser) -> None:
 def open_language_model(args: argparse.Namespace, group: "Group") -> "LanguageModel":
     """The model that the arguments of `add_model` name."""
     from txl_dist.checkpoint.store import open_model
-    from txl_dist.inference.frozen import frozen_model
-    from txl_dist.inference.language_model import LanguageModel
+    from txl_dist.inference.language_model import from_saved
 
-    saved = open_model(args.model, group, best=args.best)
-    with group.together():
-        config = override(saved.config, args.overrides)
-        for text in args.overrides:
-            if not text.startswith(("eval.", "model.attention=")):
-                raise UserError(f"'{text}' cannot change a trained model. Only eval keys apply.")
-        model = frozen_model(config, saved.weights(), group.device)
-    return LanguageModel(model, saved.tokenizer, config)
+    changes = parse_overrides(args.overrides)
+    for key in changes.keys() & FIELDS.keys() - {"model.attention"}:
+        if not key.startswith("eval."):
+            raise UserError(f"{key} cannot change in a trained model. Only eval keys apply.")
+    return from_saved(open_model(args.model, group, best=args.best), changes, group)
 
 
 def print_json(values: dict[str, Any]) -> None:

@@ -1,17 +1,23 @@
-"""Time training, evaluation and generation beside transformers and the plain implementation."""
+"""Time training, evaluation and generation beside transformers and the plain implementation.
+
+With no task, a CPU times training, and a GPU checks its kernel and times training and evaluation.
+Under a launcher with several ranks it reports scaling. `kernels` compiles the GPU kernels, with
+no GPU needed, and shows their registers and spills.
+"""
 
 import argparse
 from typing import TYPE_CHECKING, Any
 
 from txl_dist import console
-from txl_dist.cli.arguments import print_json, whole_number
-from txl_dist.config import Config, load_config
+from txl_dist.cli.arguments import add_local_rank, print_json, whole_number
+from txl_dist.cli.ranks import ranks
+from txl_dist.config import Config, load_config, override
 from txl_dist.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
-    from txl_dist.bench.contest import Result
+    from txl_dist.cluster.group import Group
 
-TASKS = ("train", "evaluate", "generate", "sliding")
+TASKS = ("train", "evaluate", "generate", "sliding", "kernels")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,81 +25,81 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "what",
         nargs="*",
         metavar="[TASK] key=value",
-        help=f"any of {', '.join(TASKS)} (default: train), and config keys to override",
+        help=f"any of {', '.join(TASKS)}; and config keys (train.batch_size is for each rank)",
     )
     parser.add_argument("--config", action="append", help="a preset or YAML file; repeatable")
-    parser.add_argument("--rounds", type=whole_number(1), default=7)
+    parser.add_argument("--rounds", type=whole_number(1), default=5)
     parser.add_argument("--threads", type=whole_number(1), default=1)
-    parser.add_argument(
-        "--no-peer", action="store_true", help="do not install or time transformers"
+    peer = parser.add_mutually_exclusive_group()
+    peer.add_argument("--no-peer", action="store_true", help="leave transformers out")
+    peer.add_argument(
+        "--peer-python", metavar="PATH", help="an interpreter that has it, instead of installing it"
     )
+    parser.add_argument("--target", action="append", choices=["sm_80", "sm_90"], help="for kernels")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each row")
+    add_local_rank(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from txl_dist.bench import suites
-    from txl_dist.bench.contest import hold
-    from txl_dist.bench.peer_environment import peer_python
-
-    overrides = [word for word in args.what if "=" in word]
-    tasks = [word for word in args.what if "=" not in word] or ["train"]
+    tasks = [word for word in args.what if "=" not in word]
     for task in tasks:
         if task not in TASKS:
             raise UserError(f"There is no task '{task}'. {did_you_mean(task, TASKS)}")
-    shapes = suites.CPU_SHAPES
+    if "kernels" in tasks:
+        _report_kernels(args)
+    if tasks != ["kernels"]:
+        with ranks() as group:
+            _time([task for task in tasks if task != "kernels"], args, group)
+
+
+def _report_kernels(args: argparse.Namespace) -> None:
+    try:
+        from txl_dist.bench.kernel_report import kernel_report
+    except ModuleNotFoundError:
+        raise UserError("Compiling the kernels needs Triton: pip install triton") from None
+    targets = tuple(int(name.removeprefix("sm_")) for name in args.target or ("sm_80", "sm_90"))
+    _print(args, "kernels", None, list(kernel_report(targets)))
+
+
+def _time(tasks: list[str], args: argparse.Namespace, group: "Group") -> None:
+    from txl_dist.bench.peer_environment import peer_python
+    from txl_dist.bench.scaling import scaling
+    from txl_dist.bench.suites import SHAPES, Bench
+
+    shapes, on_gpu = SHAPES[group.device.type], group.device.type == "cuda"
+    overrides = [word for word in args.what if "=" in word]
     configs = {
-        name: _with_vocabulary(load_config(name, [*shapes.get(name, []), *overrides]))
-        for name in args.config or shapes
+        name: _config(name, shapes.get(name, []) + overrides) for name in args.config or shapes
     }
-    peer = None if args.no_peer or tasks == ["sliding"] else peer_python()
-    for name, config in configs.items():
-        for task in tasks:
-            if task == "sliding":
-                rows = []
-                for length, paper in suites.PAPER_SPEED_UPS.items():
-                    entrants = suites.memory_against_sliding(config, length)
-                    rows.append(
-                        _sliding_row(length, paper, *hold(entrants, args.rounds, args.threads))
-                    )
-            else:
-                results = hold(suites.contestants(task, config, peer), args.rounds, args.threads)
-                rows = [_row(result, results[0]) for result in results]
-            _print(name, task, config, rows, args.json)
+    if group.size > 1:
+        if set(tasks) - {"train"}:
+            raise UserError("Only training is timed on several ranks.")
+        for name, config in configs.items():
+            _print(args, "scaling", (name, config), scaling(config, group, args.rounds))
+        return
+
+    peer = None if args.no_peer or tasks == ["sliding"] else args.peer_python or peer_python()
+    bench = Bench(group.device, peer, args.rounds, args.threads)
+    for number, (name, config) in enumerate(configs.items()):
+        if on_gpu and config.engine.precision != "fp32":
+            _print(args, "check", (name, config), bench.check(config))
+        for task in tasks or ["train", *["evaluate"] * (on_gpu and number == 0)]:
+            rows = (
+                bench.against_sliding(config) if task == "sliding" else bench.compare(task, config)
+            )
+            _print(args, task, (name, config), rows)
 
 
-def _with_vocabulary(config: Config) -> Config:
-    model = config.model.model_copy(update={"vocab_size": config.model.vocab_size or 256})
-    return config.model_copy(update={"model": model})
+def _config(name: str, overrides: list[str]) -> Config:
+    config = load_config(name, overrides)
+    return override(config, [f"model.vocab_size={config.model.vocab_size or 256}"])
 
 
-def _row(result: "Result", baseline: "Result") -> dict[str, Any]:
-    row = {
-        "implementation": result.label,
-        "tokens_per_s": result.tokens_per_s,
-        "speed_ratio": result.tokens_per_s / baseline.tokens_per_s,
-        "process_mib": result.bytes["process"] / 2**20,
-    }
-    if "peak" in result.bytes:
-        row["activations_mib"] = result.bytes["peak"] / 2**20
-        row["activations_ratio"] = result.bytes["peak"] / baseline.bytes["peak"]
-        row["kept_ratio"] = result.bytes["kept"] / baseline.bytes["kept"]
-    return row
-
-
-def _sliding_row(length: int, paper: int, sliding: "Result", memory: "Result") -> dict[str, Any]:
-    return {
-        "attention_length": length,
-        "sliding_tokens_per_s": sliding.tokens_per_s,
-        "memory_tokens_per_s": memory.tokens_per_s,
-        "speed_ratio": memory.tokens_per_s / sliding.tokens_per_s,
-        "in_the_paper": paper,
-    }
-
-
-def _print(name: str, task: str, config: Config, rows: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
+def _print(
+    args: argparse.Namespace, task: str, of: tuple[str, Config] | None, rows: list[dict[str, Any]]
+) -> None:
+    if args.json:
         for row in rows:
-            print_json({"config": name, "task": task, **row})
+            print_json({"task": task, "config": of and of[0], **row})
     else:
-        lanes = config.train.batch_size if task == "train" else 1
-        console.table(f"{task}: {name}, {config.model.n_layer} layers, {lanes} lane(s)", rows)
+        console.table(f"{task}: {of[0]}, {of[1].model.n_layer} layers" if of else task, rows)

@@ -37,10 +37,12 @@ class Group:
     It speaks over gloo even on GPUs, so agreeing never waits for a device.
     """
 
-    def __init__(self, identity: Identity | None = None) -> None:
+    def __init__(
+        self, identity: Identity | None = None, device: torch.device | None = None
+    ) -> None:
         identity = identity or Identity()
         self.rank, self.size = identity.rank, identity.size
-        self.device = choose_device(identity)
+        self.device = device or choose_device(identity)
         self.ranks_on_host = 1
         self._hosts: Any = None
 

@@ -32,14 +32,17 @@ def presets() -> dict[str, Path]:
 def load_config(source: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
     """`source` is a preset's name or a YAML file; `overrides` look like "train.steps=100"."""
     path = _locate(str(source or DEFAULT_PRESET), Path())
-    values, changes = {"run.dir": f"runs/{path.stem}"} | _read_with_parents(path), _parse(overrides)
+    values, changes = (
+        {"run.dir": f"runs/{path.stem}"} | _read_with_parents(path),
+        parse_overrides(overrides),
+    )
     if source is None and "run.init_from" in changes:  # the model named there has its own shape
         values = {key: value for key, value in values.items() if not key.startswith("model.")}
     return build_config(values | changes)
 
 
 def override(config: Config, overrides: Iterable[str]) -> Config:
-    return build_config(config.flat() | _parse(overrides))
+    return build_config(config.flat() | parse_overrides(overrides))
 
 
 def build_config(values: Mapping[str, Any]) -> Config:
@@ -96,7 +99,7 @@ def _read_with_parents(path: Path, children: tuple[Path, ...] = ()) -> dict[str,
     return _read_with_parents(parent_path, (*children, path.resolve())) | values
 
 
-def _parse(overrides: Iterable[str]) -> dict[str, str]:
+def parse_overrides(overrides: Iterable[str]) -> dict[str, str]:
     values = {}
     for text in overrides:
         key, equals, value = text.partition("=")

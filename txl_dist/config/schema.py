@@ -96,8 +96,8 @@ class ModelConfig(Section):
     """Deviation of the first weights."""
     proj_init_std: PositiveFloat = 0.01
     """The same for the adaptive projections."""
-    attention: Literal["auto", "plain", "tiled", "sdpa"] = "auto"
-    """The implementation; `auto` is `tiled` on a CPU and `sdpa` on a GPU."""
+    attention: Literal["auto", "plain", "tiled", "sdpa", "triton"] = "auto"
+    """`auto` is `tiled` on a CPU, and on a GPU `triton` if it wins a trial."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: less memory for about a third more work."""
 
@@ -115,6 +115,9 @@ class ModelConfig(Section):
     @property
     def has_projections(self) -> bool:
         return self.div_val > 1 or self.cluster_widths[0] != self.d_model
+
+    def using(self, attention: str) -> Self:
+        return self.model_copy(update={"attention": attention})
 
     def shape(self) -> dict[str, Any]:
         """The keys that give weights their meaning, and so cannot change once they exist."""
@@ -206,6 +209,9 @@ class EngineConfig(Section):
     offload: Literal["none", "optimizer", "all"] = "none"
     """What stays in host memory: the optimizer (stages 1 to 3), or the weights too (stage 3)."""
 
+    compile: bool | Literal["auto"] = "auto"
+    """Compile the layers. `auto` does on a GPU, except at stage 3 or in deterministic mode."""
+
     @model_validator(mode="after")
     def _check_features(self) -> Self:
         if self.name == "fairscale" and (
@@ -214,6 +220,10 @@ class EngineConfig(Section):
             raise ValueError(
                 "engine.name=fairscale needs engine.zero_stage 1 or 2, engine.offload=none and "
                 "engine.reduce_dtype=fp32. For anything else use engine.name=deepspeed."
+            )
+        if self.compile is True and self.zero_stage == 3:
+            raise ValueError(
+                "engine.compile=true needs whole weights: set engine.zero_stage below 3."
             )
         lowest_stage = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
         if self.zero_stage < lowest_stage:
@@ -260,6 +270,10 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     every: PositiveInt = 10
     """Log every so many steps, and at the run's last."""
+    profile_at: PositiveInt | None = None
+    """From this step, rank 0 records a profiler trace in the run folder."""
+    profile_steps: PositiveInt = 3
+    """Steps in that trace."""
 
 
 class Config(Section):

@@ -1,5 +1,6 @@
 """A prepared corpus: tokens by offset, a vocabulary and a fingerprint. It hides the shards."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -76,7 +77,8 @@ class Split(Tokens):
     def _chunk_at(self, offset: int) -> tuple[Chunk, int]:
         shard, within_shard = divmod(offset, self._corpus.manifest["shard_tokens"])
         chunk, within_chunk = divmod(within_shard, self._corpus.manifest["chunk_tokens"])
-        chunks = self._corpus.shard(self._shards[shard])
+        with self._corpus.lock:
+            chunks = self._corpus.shard(self._shards[shard])
         if chunk >= len(chunks) - 2:
             self._corpus.will_need(self._shards[(shard + 1) % len(self._shards)])
         return chunks[chunk], within_chunk
@@ -98,6 +100,7 @@ class Corpus:
 
     def _start(self, location: str, manifest: dict[str, Any]) -> None:
         self.location, self.manifest = location, manifest
+        self.lock = threading.Lock()  # training reads ahead in a thread while validation reads
         self._open: OrderedDict[str, list[Chunk]] = OrderedDict()
 
     @property

@@ -5,15 +5,31 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from txl_dist.attention.choose import Trial, choose_attention, refuse_if_unavailable
+from txl_dist.cluster.group import Group
 from txl_dist.config import Config
+from txl_dist.inference.stream import CHUNK
 from txl_dist.model import TransformerXL
 from txl_dist.model.precision import DTYPES, resolve_precision
 
 
+def inference_attention(config: Config, group: Group) -> str:
+    """Call it on all ranks."""
+    model, dtype = config.model, _dtype(config, group.device)
+    if model.attention != "auto":
+        refuse_if_unavailable(model.attention, group.device, dtype)
+        return model.attention
+    keys = (config.resolved_eval().mem_len or 0) + CHUNK
+    return choose_attention(Trial(1, model.n_head, CHUNK, keys, model.d_head, dtype), group)
+
+
 def frozen_model(
-    config: Config, weights: Mapping[str, Tensor], device: torch.device
+    config: Config, weights: Mapping[str, Tensor], device: torch.device, attention: str
 ) -> TransformerXL:
-    dtype = DTYPES[resolve_precision(config.eval.precision, device)]
     with device:
-        model = TransformerXL(config.model, weights)
-    return model.to(dtype).eval().requires_grad_(False)
+        model = TransformerXL(config.model.using(attention), weights)
+    return model.to(_dtype(config, device)).eval().requires_grad_(False)
+
+
+def _dtype(config: Config, device: torch.device) -> torch.dtype:
+    return DTYPES[resolve_precision(config.eval.precision, device)]

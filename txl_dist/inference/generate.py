@@ -11,6 +11,7 @@ from torch import Tensor
 from txl_dist.config import EvalConfig
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.errors import RunError, UserError
+from txl_dist.inference.decoder import decoder_for
 from txl_dist.inference.stream import CHUNK, Stream, reach
 from txl_dist.model import TransformerXL
 
@@ -61,12 +62,13 @@ def generate(
     # Whole segments beyond the model's reach change nothing, so they are not read.
     last_segment = (len(prompt) - 1) // settings.tgt_len * settings.tgt_len
     read = torch.tensor(prompt[max(last_segment - reach(model, settings), 0) :])
-    *earlier, newest = read.expand(samples, -1).split(CHUNK, dim=1)
     stream = Stream(model, settings, samples)
-    for chunk in earlier:
+    earlier, newest = read.expand(samples, -1).tensor_split([-1], dim=1)
+    for chunk in earlier.split(CHUNK, dim=1) if len(read) > 1 else ():
         stream.read(chunk)
+    decoder = decoder_for(stream)
     for _ in range(tokens):
-        log_probabilities = stream.predict(newest)
+        log_probabilities = decoder.predict(newest)
         if log_probabilities.isnan().any():
             raise RunError("The model's predictions are not numbers: its weights have diverged.")
         newest = sampling.draw(log_probabilities, generator).cpu()

@@ -1,6 +1,6 @@
 """A trained model with its tokenizer and evaluation settings: the Python API."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from txl_dist.checkpoint.format import SavedModel
 from txl_dist.checkpoint.store import open_model
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config, build_config
@@ -15,7 +16,7 @@ from txl_dist.data.corpus import ArrayTokens
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.errors import UserError
 from txl_dist.inference.evaluate import Recorder, Score, evaluate
-from txl_dist.inference.frozen import frozen_model
+from txl_dist.inference.frozen import frozen_model, inference_attention
 from txl_dist.inference.generate import Sampling, Speller, generate
 from txl_dist.inference.lines import LineScore, score_lines
 from txl_dist.model import TransformerXL
@@ -94,9 +95,15 @@ def load(
     path: str | Path, device: str | torch.device | None = None, **eval_keys: Any
 ) -> LanguageModel:
     """Opens a run folder, a checkpoint or an export. Keywords are `eval` keys, as `mem_len=64`."""
-    saved = open_model(path)
     changes = {f"eval.{key}": value for key, value in eval_keys.items()}
-    config = build_config(saved.config.flat() | changes)
-    place = Group().device if device is None else torch.device(device)
-    model = frozen_model(config, saved.weights(), place)
+    group = Group(device=None if device is None else torch.device(device))
+    return from_saved(open_model(path), changes, group)
+
+
+def from_saved(saved: SavedModel, changes: Mapping[str, Any], group: Group) -> LanguageModel:
+    """Call it on all ranks. The machine that trained the model does not decide its attention."""
+    config = build_config(saved.config.flat() | {"model.attention": "auto", **changes})
+    attention = inference_attention(config, group)
+    with group.together():
+        model = frozen_model(config, saved.weights(), group.device, attention)
     return LanguageModel(model, saved.tokenizer, config)

@@ -44,6 +44,9 @@ class _Cache:
         self._buffer[:, :, :, start : self._end] = new
         return self._buffer[:, :, :, start - keep : self._end]
 
+    def newest(self, rows: int) -> Tensor:
+        return self._buffer[:, :, :, max(self._end - rows, 0) : self._end]
+
 
 class Stream:
     """Some lanes of text, read in step. `settings` must have both of its lengths set."""
@@ -56,20 +59,23 @@ class Stream:
         self._tgt_len, self._mem_len = settings.tgt_len, settings.mem_len
         self._like = like = next(model.parameters())
 
-        window = self._mem_len if settings.same_length else self._mem_len + self._tgt_len
+        # The most keys that one query sees.
+        self.window = window = (
+            self._mem_len if settings.same_length else self._mem_len + self._tgt_len
+        )
         self._caches = [_Cache(layer, lanes, window + CHUNK) for layer in model.layers]
         clamped = settings.clamp_len is not None and settings.clamp_len < window
         distances = (settings.clamp_len or 0) + 1 if clamped else window
         table = relative_positions(distances, model.config.d_model, None, like.device)
         # Taking the same row from all changes no softmax, and leaves clamped distances with none.
         table = (table - table[0] if clamped else table).to(like)
-        self._positions = [layer.project_positions(table).contiguous() for layer in model.layers]
+        self.positions = [layer.project_positions(table).contiguous() for layer in model.layers]
         self.forget()
 
     @torch.inference_mode()
     def forget(self) -> None:
         """Starts every lane afresh."""
-        self._position = 0  # tokens read so far
+        self.position = 0  # tokens read so far
         rows = self._mem_len if self._settings.zero_memory else 0
         self._floor = torch.full((self._lanes, 1), -rows)  # each lane's earliest visible position
         zeros = self._like.new_zeros(1, rows, self.model.config.d_model)
@@ -97,19 +103,24 @@ class Stream:
         return self.model.softmax.log_probabilities(self.read(tokens)[:, -1])
 
     def _read_chunk(self, tokens: Tensor, starts: Tensor) -> Tensor:
-        device, positions = self._like.device, torch.arange(tokens.size(1)) + self._position
+        device, positions = self._like.device, torch.arange(tokens.size(1)) + self.position
         floors = positions.where(starts.cpu(), self._floor).cummax(1).values
-        first, self._floor = self._window_start(positions).maximum(floors), floors[:, -1:]
+        first, self._floor = self.first_visible(positions).maximum(floors), floors[:, -1:]
         oldest = int(first.min())
-        keep, first_key = self._position - oldest, send(first - oldest, device)
+        keep, first_key = self.position - oldest, send(first - oldest, device)
 
         h = self.model.embedding(tokens, device)
-        for layer, cache, r in zip(self.model.layers, self._caches, self._positions, strict=True):
+        for layer, cache, r in zip(self.model.layers, self._caches, self.positions, strict=True):
             k, v = cache.extend(layer.project_rows(h), keep)
             h = layer.read(h, Keys(k, v, r, first_key), self.model.u_and_v)
-        self._position += tokens.size(1)
+        self.position += tokens.size(1)
         return h
 
-    def _window_start(self, positions: Tensor) -> Tensor:
+    def kept(self, rows: int) -> list[Tensor]:
+        """Each layer's newest keys and values, at most `rows` of them."""
+        return [cache.newest(rows) for cache in self._caches]
+
+    def first_visible(self, positions: Tensor) -> Tensor:
+        """[B, n]: the earliest position that a token at each of these can see."""
         behind = self._mem_len + (-1 if self._settings.same_length else positions % self._tgt_len)
-        return positions - behind
+        return (positions - behind).maximum(self._floor)

@@ -13,9 +13,12 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from txl_dist.config import ModelConfig
 from txl_dist.model.ops import Linear, send
+
+LOGITS_AT_ONCE = 1 << 26  # 256 MiB in fp32: about a thousand rows of a 60,000-word head
 
 
 class Projection(nn.Module):
@@ -76,13 +79,40 @@ class AdaptiveEmbedding(nn.Module):
         return self.projections[cluster](self.tables[cluster](ids)) * self.d_model**0.5
 
 
+class _Table(Linear):
+    """A cluster's output vectors."""
+
+    def forward(
+        self, h: Tensor, more: Tensor | None = None, targets: Tensor | None = None
+    ) -> Tensor:
+        """Its logits in fp32, followed by `more`; or, given `targets`, their losses."""
+        if targets is None:
+            logits = super().forward(h)
+            return (logits if more is None else torch.cat([logits, more], dim=-1)).float()
+        rows = max(LOGITS_AT_ONCE // self.weight.size(0), 1)
+        if len(h) <= rows:
+            return self._losses(h, more, targets)
+        # Each part's logits are dropped once used, and computed again for the backward pass.
+        parts = [slice(start, start + rows) for start in range(0, len(h), rows)]
+        inputs = [(h[at], None if more is None else more[at], targets[at]) for at in parts]
+        return torch.cat(
+            [
+                checkpoint(self._losses, *part, use_reentrant=False, preserve_rng_state=False)
+                for part in inputs
+            ]
+        )
+
+    def _losses(self, h: Tensor, more: Tensor | None, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self.forward(h, more), targets, reduction="none")
+
+
 class AdaptiveSoftmax(nn.Module):
     def __init__(self, config: ModelConfig, embedding: AdaptiveEmbedding) -> None:
         super().__init__()
         self.clusters = config.cluster_ranges
         widths, tails = config.cluster_widths, len(config.cutoffs)
         self.tables = nn.ModuleList(
-            Linear(width, len(cluster), bias=True)
+            _Table(width, len(cluster), bias=True)
             for cluster, width in zip(self.clusters, widths, strict=True)
         )
         self.projections = _projections(config)
@@ -100,27 +130,21 @@ class AdaptiveSoftmax(nn.Module):
         entries = ids
         for i, tail in enumerate(tails):
             entries = entries.masked_fill(ids >= tail.start, head_size + i)
-        nll = F.cross_entropy(self._head(h), send(entries, h.device), reduction="none")
+        nll = self._cluster(0, h, send(entries, h.device))
         for i, (rows, own) in enumerate(_by_cluster(ids, tails, h.device), start=1):
-            within = F.cross_entropy(self._tail(i, h[rows]), own, reduction="none")
-            nll = nll.index_add(0, rows, within)
+            nll = nll.index_add(0, rows, self._cluster(i, h.index_select(0, rows), own))
         return nll.view(targets.shape)
 
     def log_probabilities(self, h: Tensor) -> Tensor:
         """[..., d_model] to [..., vocab_size], in fp32."""
-        head, head_size = self._head(h).log_softmax(-1), len(self.clusters[0])
+        head, head_size = self._cluster(0, h).log_softmax(-1), len(self.clusters[0])
         tails = [
-            head[..., head_size + i - 1, None] + self._tail(i, h).log_softmax(-1)
+            head[..., head_size + i - 1, None] + self._cluster(i, h).log_softmax(-1)
             for i in range(1, len(self.clusters))
         ]
         return torch.cat([head[..., :head_size], *tails], dim=-1)
 
-    def _head(self, h: Tensor) -> Tensor:
-        h = self.projections[0](h, backwards=True)
-        logits = self.tables[0](h)
-        if self.tail_entries is not None:
-            logits = torch.cat([logits, self.tail_entries(h)], dim=-1)
-        return logits.float()
-
-    def _tail(self, cluster: int, h: Tensor) -> Tensor:
-        return self.tables[cluster](self.projections[cluster](h, backwards=True)).float()
+    def _cluster(self, i: int, h: Tensor, targets: Tensor | None = None) -> Tensor:
+        h = self.projections[i](h, backwards=True)
+        entries = self.tail_entries(h) if i == 0 and self.tail_entries is not None else None
+        return self.tables[i](h, entries, targets)

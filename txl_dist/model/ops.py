@@ -21,6 +21,10 @@ def send(ids: Tensor, device: torch.device) -> Tensor:
     return ids.to(device)
 
 
+def _eager_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and not torch.compiler.is_compiling()
+
+
 class Linear(nn.Module):
     """As `nn.Linear`, but its weights stay unset until the model initialises or loads them."""
 
@@ -31,7 +35,7 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if (
-            x.is_cpu
+            _eager_on_cpu(x)
             and x.dtype == self.weight.dtype == torch.float32
             and x.numel() * self.weight.size(0) >= ONEDNN_FROM
             and not torch.is_autocast_enabled("cpu")
@@ -93,7 +97,7 @@ class Dropout(nn.Module):
             return x
         if self.variational:
             return x * F.dropout(torch.ones_like(x[..., :1, :]), self.rate)
-        return _CpuDropout.apply(x, self.rate) if x.is_cpu else F.dropout(x, self.rate)
+        return _CpuDropout.apply(x, self.rate) if _eager_on_cpu(x) else F.dropout(x, self.rate)
 
 
 class _CpuDropout(torch.autograd.Function):

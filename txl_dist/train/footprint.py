@@ -7,6 +7,7 @@ import torch
 
 from txl_dist.config import Config
 from txl_dist.data.lanes import divisors
+from txl_dist.model.adaptive import LOGITS_AT_ONCE
 from txl_dist.model.counts import count_parameters
 
 USABLE_SHARE = 0.85  # the rest is for fragmentation and the estimate's own error
@@ -55,7 +56,7 @@ def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footpri
     memory_per_lane = stored * model.n_layer * config.train.mem_len * model.d_model
     # Autocast also holds 16-bit copies of the weights, and an fp32 residual stream.
     casts = compute * parameters if stored > compute else 0
-    activations = micro_batch_size * _activations_per_lane(config, place, compute, stored)
+    activations = _activations(config, place, micro_batch_size, compute, stored)
     return Footprint(
         weights + gradients + casts,
         optimizer,
@@ -65,7 +66,7 @@ def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footpri
     )
 
 
-def _activations_per_lane(config: Config, place: Placement, compute: int, stored: int) -> float:
+def _activations(config: Config, place: Placement, lanes: int, compute: int, stored: int) -> float:
     model, T = config.model, config.train.tgt_len
     K, d_heads = config.train.mem_len + T, model.n_head * model.d_head
     tiled = model.attention == "tiled" or (model.attention == "auto" and not place.on_gpu)
@@ -84,8 +85,9 @@ def _activations_per_lane(config: Config, place: Placement, compute: int, stored
         layers = model.n_layer * stored * T * model.d_model + layer
     # Logits, log-probabilities and a gradient, in fp32. About a tenth of words are in a tail.
     head, *tails = map(len, model.cluster_ranges)
-    softmax = 12 * T * (head + 0.1 * sum(tails) / max(len(tails), 1))
-    return layers + passing * scores + softmax
+    clusters = [(1.0, head), *((0.1 / len(tails), size) for size in tails)]
+    softmax = sum(12 * min(lanes * T * share * size, LOGITS_AT_ONCE) for share, size in clusters)
+    return lanes * (layers + passing * scores) + softmax
 
 
 def largest_micro_batch(config: Config, place: Placement, capacity: float) -> int | None:

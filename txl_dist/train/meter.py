@@ -1,5 +1,6 @@
 """Measures the `perf/` tags."""
 
+import re
 import resource
 import sys
 import time
@@ -21,12 +22,13 @@ PEAK_TFLOPS = {
     "A100": 312,
     "L40S": 362,
     "V100-PCIE": 112,
-    "V100-SXM": 125,
+    "V100-SXM2": 125,
 }
 
 
 def published_peak(device_name: str) -> float | None:
-    return next((rate * 1e12 for name, rate in PEAK_TFLOPS.items() if name in device_name), None)
+    known = (rate for name, rate in PEAK_TFLOPS.items() if re.search(rf"{name}\b", device_name))
+    return next((rate * 1e12 for rate in known), None)
 
 
 def peak_flops(device: torch.device, precision: str) -> float:

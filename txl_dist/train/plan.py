@@ -18,6 +18,7 @@ from txl_dist.model.precision import resolve_precision
 from txl_dist.train import compatibility, footprint
 from txl_dist.train.engines.base import EngineSetup
 from txl_dist.train.engines.deepspeed_config import deepspeed_config
+from txl_dist.train.fast_paths import should_compile, training_attention
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class RunPlan:
     lanes: Lanes
     micro_batches: list[range]  # this rank's lanes
     setup: EngineSetup
+    attention: str  # never "auto"
+    eval_attention: str
     resumed: SavedModel | None  # the checkpoint that this start continues
     initial: SavedModel | None  # or the model whose weights a new run starts from
 
@@ -52,7 +55,8 @@ class RunPlan:
             f"Batch: {train.batch_size} lanes of {train.tgt_len} tokens = {ranks} rank(s) x "
             f"{setup.micro_batches} micro-batch(es) x {setup.micro_batch_size} lane(s)\n"
             f"Run:   {self.folder}, {train.steps:,} steps on {setup.device.type} with "
-            f"{engine.name}, ZeRO {engine.zero_stage}, {setup.precision}"
+            f"{engine.name}, ZeRO {engine.zero_stage}, {setup.precision}, "
+            f"{self.attention} attention{', compiled' * setup.compile}"
         )
 
 
@@ -97,11 +101,18 @@ def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> 
             size,
             len(batches),
             deepspeed_extras,
+            should_compile(config, group.device),
         )
         if deepspeed_extras and config.engine.name != "deepspeed":
             raise UserError(f"--deepspeed_config conflicts with engine.name={config.engine.name}.")
         deepspeed_config(setup, group.size, count_parameters(config.model))  # refuses conflicts
-    return RunPlan(config, corpus, lanes, batches, setup, resumed, initial)
+    previous = resumed.training["attention"] if resumed else None
+    attention = training_attention(config, group, precision, size, previous)
+    same_type = resolve_precision(config.eval.precision, group.device) == precision
+    eval_attention = attention if same_type else "auto"
+    return RunPlan(
+        config, corpus, lanes, batches, setup, attention, eval_attention, resumed, initial
+    )
 
 
 def _completed(config: Config, corpus: Corpus, source: SavedModel | None) -> Config:

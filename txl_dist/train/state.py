@@ -33,7 +33,7 @@ def load_state(plan: RunPlan) -> TrainState:
     weights = plan.initial.weights() if plan.initial else None
     if plan.resumed:
         weights = plan.resumed.tensors(stored.WEIGHTS)
-    engine = create_engine(TransformerXL(config.model, weights), plan.setup)
+    engine = create_engine(TransformerXL(config.model.using(plan.attention), weights), plan.setup)
     if weights:  # ZeRO took its fp32 masters from weights already rounded to 16 bits
         engine.restore(stored.WEIGHTS, weights)
 
@@ -63,6 +63,7 @@ def save_state(state: TrainState, plan: RunPlan, group: Group, valid_loss: float
         "corpus_fingerprint": plan.corpus.fingerprint,
         "first_lane_offset": plan.lanes.offset(0, state.step),
         "micro_batch_size": plan.setup.micro_batch_size,
+        "attention": plan.attention,
         "valid_loss": valid_loss if valid_loss is not None and math.isfinite(valid_loss) else None,
         "averaged_steps": state.average.count,
         "engine": asdict(state.engine.counters),

@@ -2,9 +2,7 @@
 
 import math
 import time
-from itertools import chain
 
-import numpy as np
 import torch
 
 from txl_dist import console
@@ -15,7 +13,9 @@ from txl_dist.cluster.stop import STOP
 from txl_dist.data.lanes import derive_seed
 from txl_dist.errors import RunError, TxlError
 from txl_dist.train.engines.base import MicroBatch
+from txl_dist.train.feed import Feed
 from txl_dist.train.plan import RunPlan
+from txl_dist.train.profiler import Profiler
 from txl_dist.train.report import Reporter
 from txl_dist.train.schedule import is_averaging, learning_rate
 from txl_dist.train.state import load_state, save_state
@@ -25,9 +25,7 @@ from txl_dist.train.validation import validate
 class Trainer:
     def __init__(self, plan: RunPlan, group: Group) -> None:
         self.plan, self.config, self.group = plan, plan.config, group
-        self.text = plan.corpus.split("train")
-        for lane in chain(*plan.micro_batches):
-            self.text.announce(plan.lanes.offset(lane, plan.first_step))
+        self.feed, self.profiler = Feed(plan), Profiler(plan, group)
         group.on_leader(lambda: CheckpointStore(plan.folder).tidy(plan.first_step))
         self.state = load_state(plan)
         self.report = Reporter(plan, group)
@@ -39,7 +37,7 @@ class Trainer:
     def run(self) -> bool:
         """Trains to the last step, or to a stop request. Returns whether all work is done."""
         state, last_step = self.state, self.plan.last_step
-        with console.progress("step", last_step, state.step) as bar:
+        with console.progress("step", last_step, state.step) as bar, self.profiler:
             while True:
                 self.validate_if_due()
                 wishes, batches = self.agree_on_next_step()
@@ -47,6 +45,7 @@ class Trainer:
                     self.save()
                 if wishes.stop:
                     return state.step >= last_step and not self.validation_is_due()
+                self.profiler.before_step(state.step + 1)
                 bar.advance(note=self.train_step(batches))
 
     def agree_on_next_step(self) -> tuple[Wishes, list[MicroBatch]]:
@@ -55,21 +54,12 @@ class Trainer:
             with self.group.together() as wishes:
                 wishes.stop = self.state.step >= self.plan.last_step or STOP.reason is not None
                 wishes.save = self.save_is_due()
-                batches = [] if wishes.stop else list(map(self.read, self.plan.micro_batches))
+                with self.report.meter.waiting_for_data():
+                    batches = [] if wishes.stop else self.feed.batches(self.state.step)
         except TxlError:
             self.save()  # a bad shard is no reason to lose the steps before it
             raise
         return wishes, batches
-
-    def read(self, own: range) -> MicroBatch:
-        lanes, step = self.plan.lanes, self.state.step
-        with self.report.meter.waiting_for_data():
-            offsets = [lanes.offset(lane, step) for lane in own]
-            tokens = np.stack([self.text.read(at, lanes.tgt_len + 1) for at in offsets])
-            if not self.config.train.within_documents:
-                return MicroBatch(torch.from_numpy(tokens))
-            starts = np.stack([self.text.starts(at, lanes.tgt_len) for at in offsets])
-            return MicroBatch(torch.from_numpy(tokens), torch.from_numpy(starts))
 
     def train_step(self, batches: list[MicroBatch]) -> str | None:
         """Returns a note for the progress bar if the step was logged."""

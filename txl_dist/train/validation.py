@@ -20,7 +20,7 @@ def validate(state: TrainState, plan: RunPlan, group: Group, report: Reporter) -
     """Logs and returns the loss. A stop request cuts it short, and then there is none."""
     config, text = plan.config, plan.corpus.split("valid")
     weights = state.average.weights or state.engine.tensors(WEIGHTS)
-    model = frozen_model(config, weights, group.device)
+    model = frozen_model(config, weights, group.device, plan.eval_attention)
     score = evaluate(
         model,
         text,

@@ -26,6 +26,7 @@ class EngineSetup:
     micro_batch_size: int
     micro_batches: int  # on each rank, in each update
     deepspeed_extras: dict[str, Any] = field(default_factory=dict)
+    compile: bool = False
 
 
 @dataclass
@@ -40,8 +41,20 @@ class Counters:
 
 
 class MicroBatch(NamedTuple):
-    tokens: Tensor  # [B, T + 1], in host memory: the inputs, and one more for the last target
-    starts: Tensor | None = None  # [B, T], if attention stays within documents
+    """Each [B, T], in host memory."""
+
+    tokens: Tensor
+    targets: Tensor
+    starts: Tensor | None  # if attention stays within documents
+
+    @classmethod
+    def of(cls, ids: Tensor, starts: Tensor | None = None) -> "MicroBatch":
+        """From [B, T + 1] consecutive tokens."""
+        return cls(ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), starts)
+
+    def pinned(self) -> "MicroBatch":
+        starts = None if self.starts is None else self.starts.pin_memory()
+        return MicroBatch(self.tokens.pin_memory(), self.targets.pin_memory(), starts)
 
 
 Losses = dict[str, Tensor]  # "loss" and any auxiliary ones; training lowers their sum
@@ -57,7 +70,7 @@ class Objective(nn.Module):
     def forward(self, batch: MicroBatch, memory: Memory) -> tuple[Losses, Memory]:
         device = memory.filled.device.type
         with torch.autocast(device, self.autocast, enabled=self.autocast is not None):
-            out = self.model(batch.tokens[:, :-1], batch.tokens[:, 1:], memory, starts=batch.starts)
+            out = self.model(batch.tokens, batch.targets, memory, starts=batch.starts)
         return {"loss": out.nll.mean(), **out.auxiliary}, out.memory
 
 
@@ -126,7 +139,7 @@ class Engine(ABC):
     def _prime(self) -> None:
         """Takes a step that changes nothing, since Adam's state exists only after one."""
         fresh = Counters(**vars(self.counters))
-        batch = MicroBatch(torch.zeros(1, 2, dtype=torch.long))
+        batch = MicroBatch.of(torch.zeros(1, 2, dtype=torch.long))
         memory = self.model.empty_memory(1, 1)
         memory = memory.to(self.setup.device, memory.rows[0].dtype)
         for _ in range(self.setup.micro_batches):

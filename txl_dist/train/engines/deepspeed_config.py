@@ -44,7 +44,9 @@ def deepspeed_config(setup: EngineSetup, ranks: int, parameters: int) -> dict[st
                 f"--deepspeed_config sets {name} to {json.dumps(value)}, but {derived[name][1]} "
                 f"makes it {json.dumps(derived[name][0])}. Remove it, or make the two agree."
             )
-    settings = _defaults(parameters) | extras | {name: pair[0] for name, pair in derived.items()}
+    settings = (
+        _defaults(setup, parameters) | extras | {name: pair[0] for name, pair in derived.items()}
+    )
     if setup.engine.zero_stage == 0:  # AutocastEngine does both itself
         settings |= {"gradient_clipping": 0.0, "bf16.enabled": False, "fp16.enabled": False}
     return _nest(settings)
@@ -69,7 +71,7 @@ def _derived(setup: EngineSetup, ranks: int) -> dict[str, tuple[Any, str]]:
     }
 
 
-def _defaults(parameters: int) -> dict[str, Any]:
+def _defaults(setup: EngineSetup, parameters: int) -> dict[str, Any]:
     bucket = min(parameters + 1024, LARGEST_BUCKET)
     return {
         "zero_force_ds_cpu_optimizer": False,
@@ -78,6 +80,7 @@ def _defaults(parameters: int) -> dict[str, Any]:
         "fp16.initial_scale_power": FIRST_LOSS_SCALE_POWER,
         "fp16.loss_scale_window": LOSS_SCALE_WINDOW,
         "fp16.hysteresis": 1,
+        "zero_optimization.overlap_comm": setup.device.type == "cuda",  # with the backward pass
         "zero_optimization.reduce_bucket_size": bucket,
         "zero_optimization.allgather_bucket_size": LARGEST_BUCKET,
     }

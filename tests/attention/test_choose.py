@@ -1,0 +1,78 @@
+"""`auto`'s trial. Without a GPU the interpreter stands in, and of course loses every race."""
+
+import os
+
+import pytest
+import torch
+
+from tests.support.ranks import on_ranks
+from txl_dist.attention import IMPLEMENTATIONS, choose
+from txl_dist.attention.choose import Trial, choose_attention
+from txl_dist.cluster.group import Group, join
+from txl_dist.cluster.identity import who_am_i
+
+pytestmark = pytest.mark.kernel
+TRIAL = Trial(1, 2, 20, 50, 16, torch.float16, dropout=0.2, training=True)
+real_kernel = IMPLEMENTATIONS["triton"]
+
+
+@pytest.fixture
+def race(monkeypatch):
+    """Fixes how long each implementation takes."""
+    monkeypatch.setattr(choose, "kernel_applies", lambda *_: True)
+    return lambda **seconds: monkeypatch.setattr(choose, "_time", lambda name, *_: seconds[name])
+
+
+def test_a_kernel_that_is_right_and_faster_is_chosen_in_silence(race, capsys):
+    race(triton=1, sdpa=2)
+    state = torch.get_rng_state()
+    assert choose_attention(TRIAL, Group()) == "triton"
+    assert capsys.readouterr().err == "" and torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_slower_kernel_loses_unless_the_run_has_used_it(race, capsys):
+    race(triton=3, sdpa=2)
+    assert choose_attention(TRIAL, Group()) == "sdpa"
+    assert capsys.readouterr().err.count("1.50 times slower") == 1
+    assert choose_attention(TRIAL, Group(), previous="triton") == "triton"
+    race(triton=1, sdpa=2)
+    assert choose_attention(TRIAL, Group(), previous="sdpa") == "sdpa"
+
+
+def test_both_can_be_timed():
+    assert all(0 < choose._time(name, TRIAL, Group().device) < 1e9 for name in ("triton", "sdpa"))
+
+
+def wrong_gradient_of_r(q, k, v, r, *rest):
+    return real_kernel(q, k, v, r.detach() + 1.1 * (r - r.detach()), *rest)
+
+
+def two_dropout_masks(*arguments):
+    once, again = real_kernel(*arguments), real_kernel(*arguments)
+    return once.detach() + (again - again.detach())
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        wrong_gradient_of_r,
+        two_dropout_masks,
+        lambda *a: real_kernel(*a) * torch.nan,
+        lambda *_: 1 / 0,
+    ],
+)
+def test_a_broken_kernel_is_not_used_even_by_a_resumed_run(broken, race, monkeypatch, capsys):
+    monkeypatch.setitem(IMPLEMENTATIONS, "triton", broken)
+    assert choose_attention(TRIAL, Group(), previous="triton") == "sdpa"
+    assert capsys.readouterr().err.count("failed its check") == 1
+
+
+def choose_while_rank_1_fails():
+    choose.kernel_applies, choose._time = lambda *_: True, lambda name, *_: name == "sdpa"
+    choose.check_kernel = lambda *_: 1 / (1 - int(os.environ["RANK"]))
+    with join(who_am_i()) as group:
+        assert choose_attention(TRIAL, group) == "sdpa"
+
+
+def test_all_ranks_take_the_same_choice():
+    assert on_ranks(2, choose_while_rank_1_fails).ok().err.count("ZeroDivisionError") == 1

@@ -1,0 +1,58 @@
+"""Whole runs on a real GPU. The kernel's own tests also use one where they find it."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support.ranks import train
+from tests.support.samples import assert_same_run, logged, tiny_run
+
+pytestmark = pytest.mark.gpu
+WIDER = ["model.d_model=64", "model.d_head=64", "train.tgt_len=70", "train.mem_len=90"]
+
+
+def ranks():
+    return min(torch.cuda.device_count(), 2)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "engine",
+    [
+        *(f"engine.zero_stage={n}" for n in range(4)),
+        "engine.name=fairscale",
+        "engine.offload=optimizer",
+    ],
+)
+def test_16_bits_with_the_kernel_track_plain_fp32(engine, precision, words, tmp_path):
+    common = [*WIDER, "model.dropout=0", "model.dropatt=0", "optim.lr=1e-3"]
+    plain = ["engine.precision=fp32", "model.attention=plain", "engine.compile=false"]
+    train(1, tiny_run(words, tmp_path / "plain", *common, *plain)).ok()
+    fast = [engine, f"engine.precision={precision}", "model.attention=triton"]
+    train(ranks(), tiny_run(words, tmp_path / "fast", *common, *fast)).ok()
+    skipped = logged(tmp_path / "fast", "optim/skipped_steps")
+    expected = {n: loss for n, loss in logged(tmp_path / "plain").items() if not skipped.get(n - 1)}
+    assert {n: logged(tmp_path / "fast")[n] for n in expected} == pytest.approx(expected, rel=1e-2)
+    assert skipped[12] < 6
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_deterministic_run_resumes_bit_for_bit(precision, words, tmp_path):
+    settings = [
+        *WIDER,
+        "run.deterministic=true",
+        f"engine.precision={precision}",
+        "model.attention=triton",
+    ]
+    for name, stop in [("straight", 12), ("stopped", 5), ("stopped", 12)]:
+        train(ranks(), tiny_run(words, tmp_path / name, *settings, f"train.stop_at={stop}")).ok()
+    assert_same_run(tmp_path / "stopped", tmp_path / "straight")
+
+
+def test_the_defaults_train_evaluate_and_generate(words, txl, tmp_path):
+    outcome = train(1, tiny_run(words, tmp_path, *WIDER, "eval.every=12")).ok()
+    assert "failed its check" not in outcome.err
+    report = json.loads(txl("eval", tmp_path, "--json", "eval.precision=fp32").ok().out)
+    assert report["loss"] == pytest.approx(logged(tmp_path, "valid/loss")[12], rel=1e-2)
+    assert txl("generate", tmp_path, "--tokens", 20).ok().out
