@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from txl_dist.config import ModelConfig
+    from txl_dist.config import CompressConfig, ModelConfig
     from txl_dist.data.corpus import Corpus
     from txl_dist.data.lanes import Lanes
     from txl_dist.errors import TxlError
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from txl_dist.model import Memory, TransformerXL
 
 __all__ = [
+    "CompressConfig",
     "Corpus",
     "Lanes",
     "LanguageModel",
@@ -26,6 +27,7 @@ __all__ = [
 
 # Imported on first use, since the command line must start without torch.
 _MODULES = {
+    "CompressConfig": "config",
     "Corpus": "data.corpus",
     "Lanes": "data.lanes",
     "LanguageModel": "inference.language_model",

@@ -10,7 +10,7 @@ from torch import nn
 
 import txl_dist
 from tests.support.ranks import command, train
-from tests.support.reference import FOLDER, RELATIVE_CASES, Case
+from tests.support.reference import CASES, FOLDER, Case
 from tests.support.samples import ROOT, logged
 from txl_dist.bench.peer_environment import peer_python
 
@@ -67,7 +67,7 @@ def assert_gives_the_reference_scores(folder, case):
         assert [token.nll for token in scores] == pytest.approx(nll.tolist(), abs=1e-5)
 
 
-@pytest.mark.parametrize("name", RELATIVE_CASES)
+@pytest.mark.parametrize("name", CASES)
 def test_the_reference_files(name, txl, tmp_path):
     txl("import", FOLDER / f"{name}.safetensors", "--out", tmp_path).ok()
     assert_gives_the_reference_scores(tmp_path, Case.named(name))

@@ -32,8 +32,8 @@ def test_parameter_counts(name, txl):
 def test_counts_that_follow_from_those():
     layer = 5 * 1024**2 + 2 * 1024 * 4096 + 4096 + 5 * 1024  # of lm1b_18l
     expected = COUNTS["lm1b_18l"] + 2 * layer + 20 * (6144 - 4096) * (2 * 1024 + 1)
-    assert count_parameters(load_config("lm1b_20l").model) == expected
-    assert count_parameters(load_config("lm1b_24l", ["model.untie_r=false"]).model) == 841_295_961
+    assert count_parameters(load_config("lm1b_20l")) == expected
+    assert count_parameters(load_config("lm1b_24l", ["model.untie_r=false"])) == 841_295_961
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -41,6 +41,7 @@ def test_a_preset_trains_and_evaluates_shrunk(name, words, txl, tmp_path):
     clusters = len(load_config(name).model.cutoffs)
     shrunk = "model.n_layer=1 model.d_model=64 model.n_head=2 model.d_inner=8 train.steps=3"
     shrunk += f" train.batch_size=2 model.cutoffs={[10, 40, 150][:clusters]}".replace(", ", ",")
+    shrunk += " compress.cmem_len=6 eval.cmem_len=9" * ("compressive" in name)
     train(1, [name, *shrunk.split(), f"data.path={words}", f"run.dir={tmp_path}"]).ok()
     report = json.loads(txl("eval", tmp_path, "--json").ok().out)
     assert (

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.samples import segment_losses, tiny_model
-from txl_dist.config import load_config
+from txl_dist.config import Config, load_config
 from txl_dist.model.counts import training_flops_per_token
 from txl_dist.model.positions import relative_positions
 
@@ -111,7 +111,7 @@ def test_only_the_lanes_with_non_finite_memory_are_emptied():
 @pytest.mark.parametrize(("preset", "gigaflops"), [("enwik8_12l", 0.338), ("enwik8_24l", 2.23)])
 def test_useful_flops_of_the_presets(preset, gigaflops):
     config = load_config(preset)
-    counted = training_flops_per_token(config.model, config.train.tgt_len, config.train.mem_len)
+    counted = training_flops_per_token(config)
     # Those figures include the projection of positions, shared among 8 lanes.
     assert counted / 1e9 == pytest.approx(gigaflops, rel=0.02)
 
@@ -122,5 +122,9 @@ def test_useful_flops_are_what_torch_counts_less_the_waste():
         segment_losses(model, torch.randint(50, (lanes, 9)), tgt_len, mem_len).mean().backward()
     masked = 18 * 14 * lanes * tgt_len * (tgt_len - 1) / 2
     positions = 4 * 16 * 14 * (tgt_len + mem_len)
-    useful = training_flops_per_token(model.config, tgt_len, mem_len) * lanes * tgt_len
+    useful = (
+        training_flops_per_token(Config(model=model.config, train={"tgt_len": 8, "mem_len": 12}))
+        * lanes
+        * tgt_len
+    )
     assert useful == counter.get_total_flops() - 2 * (masked + positions)

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from tests.support.reference import RELATIVE_CASES, Case
+from tests.support.reference import CASES, Case
 from tests.support.samples import segment_losses
 from txl_dist.checkpoint.importers.original import from_original
 
 pytestmark = [
-    pytest.mark.parametrize("name", RELATIVE_CASES),
+    pytest.mark.parametrize("name", CASES),
     pytest.mark.parametrize("attention", ["plain", "tiled", "sdpa"]),
 ]
 

@@ -1,6 +1,7 @@
 """Patches for `ranks.Job`: each runs in every rank before its command."""
 
 import os
+import signal
 import time
 
 import torch
@@ -19,6 +20,17 @@ def allow_fp16():
 def slow_steps(seconds=0.05):
     step = trainer.Trainer.train_step
     trainer.Trainer.train_step = lambda *arguments: (time.sleep(seconds), step(*arguments))[1]
+
+
+def signal_at(number):
+    step = trainer.Trainer.train_step
+
+    def interrupted(self, batches):
+        if self.state.step + 1 == number:
+            signal.raise_signal(signal.SIGTERM)
+        return step(self, batches)
+
+    trainer.Trainer.train_step = interrupted
 
 
 def poison(steps, rank=1):

@@ -12,7 +12,6 @@ from txl_dist.model import TransformerXL
 
 FOLDER = ROOT / "tests" / "reference"
 CASES = sorted(path.stem for path in FOLDER.glob("*.safetensors"))
-RELATIVE_CASES = [name for name in CASES if not name.startswith("absolute")]
 
 
 @dataclass
@@ -33,6 +32,7 @@ class Case:
     def model(self, **changes):
         shared = {k: v for k, v in self.settings.items() if k in ModelConfig.model_fields}
         own = {"tie_projs": any(shared["tie_projs"]), "vocab_size": self.settings["n_token"]}
+        own["positions"] = {0: "relative", 2: "vaswani"}[self.settings["attn_type"]]
         config = ModelConfig(**shared | own | changes, dropout=0.0)
         return TransformerXL(config, from_original(self.under("weight/"), config))
 

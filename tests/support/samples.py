@@ -65,15 +65,15 @@ def tiny_run(corpus, folder, *overrides):
     return [*settings, f"data.path={corpus}", f"run.dir={folder}", *map(str, overrides)]
 
 
-def tiny_model(**changes):
+def tiny_model(compress=None, **changes):
     shape = {"n_layer": 2, "d_model": 16, "n_head": 2, "d_head": 7, "d_inner": 24}
     rest = {"vocab_size": 50, "dropout": 0.0, "init_std": 0.2, "proj_init_std": 0.2}
-    return TransformerXL(ModelConfig(**shape | rest | changes)).eval()
+    return TransformerXL(ModelConfig(**shape | rest | changes), compress=compress).eval()
 
 
-def segment_losses(model, tokens, tgt_len, mem_len, starts=None, **window):
+def segment_losses(model, tokens, tgt_len, mem_len, starts=None, cmem_len=None, **window):
     """The training forward pass over [B, n + 1] tokens, segment by segment from empty memory."""
-    memory, losses = model.empty_memory(len(tokens), mem_len), []
+    memory, losses = model.empty_memory(len(tokens), mem_len, cmem_len), []
     for start in range(0, tokens.size(1) - 1, tgt_len):
         segment = tokens[:, start : start + tgt_len + 1]
         marks = None if starts is None else starts[:, start : start + tgt_len]

@@ -32,6 +32,9 @@ SHARD_EVERYTHING = {
 }
 
 
+COMPRESSED = "compress.cmem_len=5 compress.rate=2 optim.update_every=3 optim.update_every_after=4"
+
+
 def plain_training(arguments):
     """The same run in a few lines of torch. Returns its losses, norms and last weights."""
     config = load_config(None, arguments)
@@ -39,21 +42,27 @@ def plain_training(arguments):
     text, count, tgt_len = corpus.split("train"), config.train.batch_size, config.train.tgt_len
     lanes = Lanes(len(text), count, tgt_len, derive_seed("lanes", config.run.seed))
     torch.manual_seed(config.run.seed)
-    model = TransformerXL(config.model.model_copy(update={"vocab_size": len(corpus.tokenizer)}))
+    shape = config.model.model_copy(update={"vocab_size": len(corpus.tokenizer)})
+    model = TransformerXL(shape, compress=config.compress)
     kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[optim.name]
     adam = kind(model.parameters(), weight_decay=optim.weight_decay)
     memories = dict.fromkeys(range(0, count, size), model.empty_memory(size, config.train.mem_len))
+    late_updates = [[5, 6, 7], [8, 9, 10], [11, 12]] if optim.update_every > 1 else []
     losses, norms, saw_rare_word = {}, {}, set()
     for step in range(1, config.train.steps + 1):
         losses[step] = 0.0
+        update = next((steps for steps in late_updates if step in steps), [step])
         for first in memories:
             offsets = [lanes.offset(lane, step - 1) for lane in range(first, first + size)]
             tokens = torch.tensor(np.stack([text.read(at, tgt_len + 1) for at in offsets]))
             saw_rare_word.add(bool(tokens.max() >= config.model.cutoffs[-1]))
             torch.manual_seed(derive_seed("dropout", config.run.seed, step, first))
-            nll, memories[first], _ = model(tokens[:, :-1], tokens[:, 1:], memories[first])
-            (nll.mean() / len(memories)).backward()
+            nll, memories[first], more = model(tokens[:, :-1], tokens[:, 1:], memories[first])
+            nll = nll[:, 3:] if config.train.half_loss else nll
+            ((nll.mean() + sum(more.values())) / len(memories) / len(update)).backward()
             losses[step] += nll.mean().item() / len(memories)
+        if step != update[-1]:
+            continue
         norms[step] = torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or 1e9).item()
         adam.param_groups[0]["lr"] = learning_rate(optim, step, config.train.steps)
         adam.step()
@@ -97,6 +106,13 @@ def test_every_stage_on_any_number_of_ranks(ranks, stage, words, tmp_path):
         "engine.zero_stage=3 model.div_val=1 model.d_embed=10 train.mem_len=0",
         "optim.weight_decay=0.1 optim.clip=0 optim.schedule=inv_sqrt",
         "optim.name=adamw optim.weight_decay=0.1 train.micro_batch_size=4",
+        "engine.zero_stage=3 model.positions=shaw model.max_distance=4 train.half_loss=true",
+        "engine.zero_stage=3 model.positions=al_rfou model.max_distance=12",
+        *(f"{COMPRESSED} engine.zero_stage={stage}" for stage in range(4)),
+        f"{COMPRESSED} engine.name=fairscale engine.zero_stage=2 compress.loss=autoencoder",
+        f"{COMPRESSED} engine.zero_stage=3 compress.function=most_used model.untie_r=true",
+        f"{COMPRESSED} engine.zero_stage=3 compress.function=dilated model.pre_lnorm=true",
+        f"{COMPRESSED} engine.zero_stage=2 engine.offload=optimizer train.micro_batch_size=4",
     ],
 )
 def test_other_options(options, words, tmp_path):

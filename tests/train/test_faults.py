@@ -14,7 +14,7 @@ from tests.support.ranks import command, start_training, steps_logged, train, wa
 from tests.support.samples import assert_same_run, logged, saved_weights, tiny_run
 from txl_dist.checkpoint.store import open_model
 from txl_dist.data import prepare
-from txl_dist.inference.stream import Stream
+from txl_dist.inference.stream import BaseStream
 
 ENDLESS = ["train.steps=1000000", "checkpoint.every=0"]
 
@@ -30,8 +30,8 @@ def test_a_signal_to_one_rank_makes_all_save_and_leave(name, rank, words, tmp_pa
 
 
 def signal_during_validation():
-    read = Stream.read
-    Stream.read = lambda *arguments: (os.kill(os.getpid(), signal.SIGTERM), read(*arguments))[1]
+    read = BaseStream.read
+    BaseStream.read = lambda *arguments: (os.kill(os.getpid(), signal.SIGTERM), read(*arguments))[1]
 
 
 def test_validation_cut_short_by_a_signal_is_done_on_resume(words, tmp_path):

@@ -128,6 +128,27 @@ def test_one_run_moves_between_sizes_stages_and_engines(straight, words, tmp_pat
     assert len(writers) == 4
 
 
+def test_with_compression_and_late_updates_stops_wait_and_resumes_are_exact(words, tmp_path):
+    settings = ["compress.cmem_len=5", "optim.update_every=3", "optim.update_every_after=4"]
+    settings += ["checkpoint.every=3", "checkpoint.keep=9"]
+    train(2, tiny_run(words, tmp_path / "straight", *settings)).ok()
+    assert checkpoints(tmp_path / "straight") == [f"step-{step:08d}" for step in (3, 7, 10, 12)]
+    assert (
+        "Trained 7 of"
+        in train(2, tiny_run(words, tmp_path / "a", *settings, "train.stop_at=5")).ok().out
+    )
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    train(2, tiny_run(words, tmp_path / "a", *settings), partial(faults.signal_at, 8)).ok(75)
+    assert open_model(tmp_path / "a").training["step"] == 10
+    train(2, tiny_run(words, tmp_path / "a", *settings)).ok()
+    assert_same_run(tmp_path / "a", tmp_path / "straight")
+
+    train(4, tiny_run(words, tmp_path / "b", *settings, "engine.zero_stage=2")).ok()
+    for tag in ("train/loss", "auxiliary/compression"):
+        assert logged(tmp_path / "b", tag) == pytest.approx(logged(tmp_path / "a", tag), abs=1e-4)
+    train(1, tiny_run(words, tmp_path / "b", *settings, "compress.rate=2")).refused("compress was")
+
+
 def test_another_micro_batch_size_keeps_tokens_and_memories(words, tmp_path):
     quiet = ["model.dropout=0", "model.dropatt=0"]
     train(1, tiny_run(words, tmp_path / "a", *quiet)).ok()

@@ -10,6 +10,8 @@ Query i sees the keys from `first_key[i]` up to itself. Unfilled memory, the `sa
 window and a document's start only move that first key, so no other mask exists.
 """
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from txl_dist.attention.fused import triton_attention
@@ -23,6 +25,18 @@ IMPLEMENTATIONS = {
     "sdpa": sdpa_attention,
     "triton": triton_attention,
 }
+
+
+class Operands(NamedTuple):
+    """The tensors that `attend` takes, for code that passes them on."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    r: Tensor
+    u: Tensor
+    v_bias: Tensor
+    first_key: Tensor
 
 
 def attend(

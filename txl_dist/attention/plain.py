@@ -15,17 +15,25 @@ def plain_attention(
     first_key: Tensor,
     dropout: float,
 ) -> Tensor:
-    queries, keys = q.size(2), k.size(2)
-    key = torch.arange(keys, device=q.device)
-    distance = key[-queries:, None] - key
+    return F.dropout(probabilities(q, k, v, r, u, v_bias, first_key), dropout) @ v
 
+
+def probabilities(
+    q: Tensor, k: Tensor, v: Tensor, r: Tensor, u: Tensor, v_bias: Tensor, first_key: Tensor
+) -> Tensor:
+    """[B, H, T, K]."""
     content = (q + u[:, None]) @ k.mT
-    by_distance = (q + v_bias[:, None]) @ with_rows(r, keys).flip(1).mT
-    position = by_distance.gather(-1, distance.clamp(min=0).expand_as(content))
-
+    position = by_key(q + v_bias[:, None], r, k.size(2))
     scores = (content + position) * q.size(-1) ** -0.5
-    probabilities = scores.masked_fill(unseen(first_key, keys), -torch.inf).softmax(-1)
-    return F.dropout(probabilities, dropout) @ v
+    return scores.masked_fill(unseen(first_key, k.size(2)), -torch.inf).softmax(-1)
+
+
+def by_key(q: Tensor, r: Tensor, keys: int) -> Tensor:
+    """[B, H, T, K]: each query times the row of `r` for its distance to each key."""
+    key = torch.arange(keys, device=q.device)
+    distance = (key[-q.size(2) :, None] - key).clamp(min=0)
+    by_distance = q @ with_rows(r, keys).flip(1).mT
+    return by_distance.gather(-1, distance.expand_as(by_distance))
 
 
 def unseen(first_key: Tensor, keys: int) -> Tensor:

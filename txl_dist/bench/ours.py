@@ -9,7 +9,8 @@ from txl_dist.cluster.group import Group
 from txl_dist.config import Config
 from txl_dist.inference.decoder import decoder_for
 from txl_dist.inference.frozen import frozen_model, inference_attention
-from txl_dist.inference.stream import CHUNK, Stream
+from txl_dist.inference.other_streams import open_stream
+from txl_dist.inference.stream import CHUNK, BaseStream
 from txl_dist.model import Memory, TransformerXL
 from txl_dist.model.precision import DTYPES, resolve_precision
 from txl_dist.train.engines import compile_layers, create_engine
@@ -29,7 +30,7 @@ def _batch(config: Config) -> MicroBatch:
 
 def _full_memory(model: TransformerXL, config: Config) -> Memory:
     memory = model.empty_memory(config.train.batch_size, config.train.mem_len)
-    memory.filled.fill_(memory.rows[0].size(1))
+    memory.filled.fill_(memory.capacity)
     return memory
 
 
@@ -40,7 +41,7 @@ def _trainable(config: Config, group: Group) -> tuple[TransformerXL, EngineSetup
     setup = EngineSetup(config.engine, config.optim, device, precision, lanes, 1, compile=compiled)
     attention = training_attention(config, group, precision, lanes)
     with device:
-        return TransformerXL(config.model.using(attention)), setup
+        return TransformerXL(config.model.using(attention), compress=config.compress), setup
 
 
 def train(config: Config, group: Group) -> Workload:
@@ -54,7 +55,9 @@ def train(config: Config, group: Group) -> Workload:
 
     def activations() -> dict[str, int]:
         with group.device:  # a twin without the engine, whose buffers would blur the count
-            model = TransformerXL(engine.model.config).to(memory.rows[0].dtype)
+            model = TransformerXL(engine.model.config, compress=config.compress).to(
+                memory.rows[0].dtype
+            )
         return activation_bytes(model, lambda: model(*_batch(config)[:2], memory).nll.mean())
 
     return Workload(step, config.train.batch_size * config.train.tgt_len, activations)
@@ -80,13 +83,13 @@ def compute_alone(config: Config, group: Group) -> Workload:
 
 def _frozen(config: Config, group: Group) -> TransformerXL:
     with group.device:
-        weights = dict(TransformerXL(config.model).named_parameters())
+        weights = dict(TransformerXL(config.model, compress=config.compress).named_parameters())
     return frozen_model(config, weights, group.device, inference_attention(config, group))
 
 
-def _full_stream(config: Config, group: Group) -> Stream:
+def _full_stream(config: Config, group: Group) -> BaseStream:
     settings = config.resolved_eval()
-    stream = Stream(_frozen(config, group), settings)
+    stream = open_stream(_frozen(config, group), settings)
     stream.read(random_tokens(config, 1, settings.mem_len or 1))
     return stream
 
@@ -113,6 +116,6 @@ def slide(config: Config, group: Group) -> Workload:
     @torch.inference_mode()
     def step() -> None:
         tokens = random_tokens(config, 1, window + 1)
-        model(tokens[:, :-1], tokens[:, 1:], model.empty_memory(1, 0)).nll[:, -1].cpu()
+        model(tokens[:, :-1], tokens[:, 1:], model.empty_memory(1, 0, 0)).nll[:, -1].cpu()
 
     return Workload(step, 1)

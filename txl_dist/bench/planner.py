@@ -18,7 +18,7 @@ def plan(config: Config, place: Placement, capacity: float) -> dict[str, Any]:
     if train.micro_batch_size != "auto":
         micro_batches(lanes, train.micro_batch_size)
     pinned = 1 if train.micro_batch_size == "auto" else train.micro_batch_size
-    flops = training_flops_per_token(config.model, train.tgt_len, train.mem_len)
+    flops = training_flops_per_token(config)
     tokens = train.steps * train.batch_size * train.tgt_len
     stages = [_at_stage(config, stage, place, capacity) for stage in range(4)]
     chosen = stages[config.engine.zero_stage]
@@ -36,7 +36,7 @@ def plan(config: Config, place: Placement, capacity: float) -> dict[str, Any]:
             "Use fewer GPUs, a larger train.batch_size, or engine.reduce_dtype=bf16."
         )
     return {
-        "parameters": count_parameters(config.model),
+        "parameters": count_parameters(config),
         "gpus": place.ranks,
         "valid_gpu_counts": divisors(train.batch_size // pinned),
         "lanes_per_gpu": len(lanes),
@@ -79,6 +79,6 @@ def _communication_ratio(config: Config, place: Placement, passes: int, flops: f
         passes * gradient + weight,
         passes * (gradient + 2 * weight),
     ][stage]
-    sent = moved * count_parameters(config.model) * (place.ranks - 1) / place.ranks
+    sent = moved * count_parameters(config) * (place.ranks - 1) / place.ranks
     work = flops * config.train.tgt_len * config.train.batch_size / place.ranks
     return (sent / ASSUMED_BYTES_PER_S) / (work / ASSUMED_FLOPS_PER_S)

@@ -55,9 +55,7 @@ class Bench:
         results = self._hold(self.contestants(task, config))
         rows = [_row(result, baseline=results[0]) for result in results]
         if task == "train" and self.device.type == "cuda":
-            flops = training_flops_per_token(
-                config.model, config.train.tgt_len, config.train.mem_len
-            )
+            flops = training_flops_per_token(config)
             peak = peak_flops(self.device, resolve_precision(config.engine.precision, self.device))
             rows = [row | {"mfu": row["tokens_per_s"] * flops / peak} for row in rows]
         return rows

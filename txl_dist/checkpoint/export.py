@@ -32,7 +32,7 @@ def export(models: Sequence[SavedModel], out: Path, overwrite: bool = False) -> 
     first, stored = models[0], [model.weights() for model in models]
     for model in models[1:]:
         same_words = model.tokenizer.fingerprint == first.tokenizer.fingerprint
-        if model.config.model.shape() != first.config.model.shape() or not same_words:
+        if model.config.shape() != first.config.shape() or not same_words:
             raise UserError(f"{model.folder} and {first.folder} differ in shape or vocabulary.")
 
     def mean(name: str) -> Tensor:

@@ -150,7 +150,8 @@ class SavedModel:
 
         def memory(lanes: range) -> Memory:
             rows = torch.stack([stored[f"{lane}.rows"] for lane in lanes], dim=1)
-            return Memory(tuple(rows), torch.stack([stored[f"{lane}.filled"] for lane in lanes]))
+            filled = torch.stack([stored[f"{lane}.filled"] for lane in lanes])
+            return Memory(tuple(rows), filled, self.config.compress.cmem_len)
 
         return [memory(lanes) for lanes in batches]
 

@@ -24,6 +24,8 @@ COMMANDS = {
     "import": "import_",
     "plan": "plan",
     "bench": "bench",
+    "recl": "recl",
+    "attention": "attention",
 }
 
 

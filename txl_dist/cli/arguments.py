@@ -5,16 +5,10 @@ import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from txl_dist import console
-from txl_dist.config.load import FIELDS, parse_overrides
-from txl_dist.errors import UserError
 from txl_dist.text import check_encoding
-
-if TYPE_CHECKING:
-    from txl_dist.cluster.group import Group
-    from txl_dist.inference.language_model import LanguageModel
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -45,16 +39,6 @@ def _is_yaml_path(text: str) -> bool:
     return "/" in text.partition("=")[0] and text.endswith((".yaml", ".yml"))
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint or an export")
-    parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="eval.key=value", help="see docs/config.md"
-    )
-    parser.add_argument(
-        "--best", action="store_true", help="a run's best checkpoint instead of its newest"
-    )
-
-
 def add_local_rank(parser: argparse.ArgumentParser) -> None:
     """The deepspeed launcher adds this flag. The environment says the same."""
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
@@ -77,18 +61,6 @@ def _encoding(name: str) -> str:
 def add_out(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result in DIR")
-
-
-def open_language_model(args: argparse.Namespace, group: "Group") -> "LanguageModel":
-    """The model that the arguments of `add_model` name."""
-    from txl_dist.checkpoint.store import open_model
-    from txl_dist.inference.language_model import from_saved
-
-    changes = parse_overrides(args.overrides)
-    for key in changes.keys() & FIELDS.keys() - {"model.attention"}:
-        if not key.startswith("eval."):
-            raise UserError(f"{key} cannot change in a trained model. Only eval keys apply.")
-    return from_saved(open_model(args.model, group, best=args.best), changes, group)
 
 
 def print_json(values: dict[str, Any]) -> None:

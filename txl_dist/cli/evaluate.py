@@ -12,26 +12,21 @@ from typing import TYPE_CHECKING, Any
 
 from txl_dist import console
 from txl_dist.cli.arguments import (
-    add_encoding,
     add_local_rank,
-    add_model,
-    open_language_model,
     print_json,
 )
+from txl_dist.cli.models import add_model, add_text, open_language_model, open_text
 from txl_dist.cli.ranks import ranks
 from txl_dist.errors import UserError
 
 if TYPE_CHECKING:
     from txl_dist.cluster.group import Group
-    from txl_dist.data.corpus import Tokens
     from txl_dist.inference.language_model import LanguageModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("--split", choices=["valid", "test"], help="default: valid")
-    parser.add_argument("--data", metavar="DIR", help="a corpus other than the one trained on")
-    parser.add_argument("--text", metavar="FILE", help="score this file instead of a split")
+    add_text(parser)
     parser.add_argument(
         "--lines", action="store_true", help="score each line of --text alone; prints JSON Lines"
     )
@@ -39,19 +34,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--per-token", type=Path, metavar="FILE", help="write each token's loss, as JSON Lines"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_encoding(parser)
     add_local_rank(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.text and (args.split or args.data):
-        raise UserError("--text replaces --split and --data. Give one or the other.")
     if args.lines and (args.per_token or not args.text):
         raise UserError("--lines needs --text, and does not go with --per-token.")
     if args.text and args.per_token and args.per_token.resolve() == Path(args.text).resolve():
         raise UserError("--per-token would overwrite the --text file. Name another.")
     with ranks() as group:
-        model = open_language_model(args, group)
+        model = open_language_model(args.model, args.overrides, group, args.best)
         (_score_lines if args.lines else _score_whole)(args, model, group)
 
 
@@ -60,7 +52,7 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
     from txl_dist.inference.per_token import per_token_file
 
     with group.together():
-        text, about = _open_text(args, model)
+        text, about = open_text(args, model, args.model)
     settings = model.config.resolved_eval()
     if settings.lanes < group.size:
         console.warn(f"eval.lanes={settings.lanes} leaves some of the {group.size} ranks idle.")
@@ -81,31 +73,6 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
     else:
         for name, value in report.items():
             console.result(f"{name:<14}{_readable(value)}")
-
-
-def _open_text(args: argparse.Namespace, model: "LanguageModel") -> tuple["Tokens", dict[str, Any]]:
-    from txl_dist.data.locate import open_corpus
-    from txl_dist.data.tokenize import tokenize_file
-
-    if args.text:
-        return tokenize_file(args.text, model.tokenizer, args.encoding), {"text": args.text}
-    path = args.data or model.config.data.path
-    if path is None:
-        raise UserError("This model names no corpus. Give --data DIR or --text FILE.")
-    corpus, split = (
-        open_corpus(model.config.data.model_copy(update={"path": path})),
-        args.split or "valid",
-    )
-    if corpus.tokenizer.fingerprint != model.tokenizer.fingerprint:
-        raise UserError(
-            f"{path} and the model have different vocabularies. "
-            f"Prepare the text with: txl prepare ... --vocab {args.model}"
-        )
-    about = {"data": path, "split": split}
-    about |= {{"name": "dataset"}.get(key, key): value for key, value in corpus.dataset.items()}
-    if "words" in about:
-        about["words"] = corpus.dataset["words"][split]
-    return corpus.split(split), about
 
 
 def _score_lines(args: argparse.Namespace, model: "LanguageModel", group: "Group") -> None:

@@ -7,11 +7,10 @@ import sys
 from txl_dist import console, text
 from txl_dist.cli.arguments import (
     add_encoding,
-    add_model,
-    open_language_model,
     print_json,
     whole_number,
 )
+from txl_dist.cli.models import add_model, open_language_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     from txl_dist.inference.generate import Sampling
 
     sampling = Sampling(args.top_k, args.top_p, 0 if args.greedy else args.temperature, args.seed)
-    model = open_language_model(args, Group())
+    model = open_language_model(args.model, args.overrides, Group(), args.best)
     if args.prompt_file:
         prompt = b"".join(file_pieces(args.prompt_file, model.tokenizer, args.encoding))
     else:

@@ -33,4 +33,4 @@ def run(args: argparse.Namespace) -> None:
     from txl_dist.model.counts import count_parameters
 
     source, config = import_model(args.path, args.out, args.vocab, args.overrides, args.overwrite)
-    console.result(f"{args.out}: {count_parameters(config.model):,} parameters, from {source}")
+    console.result(f"{args.out}: {count_parameters(config):,} parameters, from {source}")

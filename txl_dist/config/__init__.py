@@ -2,6 +2,7 @@
 
 from txl_dist.config.load import build_config, load_config, override, to_yaml
 from txl_dist.config.schema import (
+    CompressConfig,
     Config,
     DataConfig,
     EngineConfig,
@@ -12,6 +13,7 @@ from txl_dist.config.schema import (
 )
 
 __all__ = [
+    "CompressConfig",
     "Config",
     "DataConfig",
     "EngineConfig",

@@ -14,6 +14,8 @@ from pydantic import (
     model_validator,
 )
 
+from txl_dist.config.conflicts import conflicts
+
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -90,6 +92,10 @@ class ModelConfig(Section):
     """Share the projections too, all but the head's."""
     untie_r: bool = False
     """Give each layer its own attention biases u and v."""
+    positions: Literal["relative", "shaw", "vaswani", "al_rfou"] = "relative"
+    """The paper's own position encoding, or one of those in its ablations."""
+    max_distance: PositiveInt = 512
+    """With `shaw` and `al_rfou`, greater distances share this one's learnt encoding."""
     vocab_size: PositiveInt | None = None
     """Taken from the data. A preset declares the size that it expects."""
     init_std: PositiveFloat = 0.02
@@ -116,13 +122,25 @@ class ModelConfig(Section):
     def has_projections(self) -> bool:
         return self.div_val > 1 or self.cluster_widths[0] != self.d_model
 
+    @property
+    def has_absolute_positions(self) -> bool:
+        return self.positions in ("vaswani", "al_rfou")
+
     def using(self, attention: str) -> Self:
         return self.model_copy(update={"attention": attention})
 
     def shape(self) -> dict[str, Any]:
         """The keys that give weights their meaning, and so cannot change once they exist."""
         keys = {"n_layer", "d_model", "n_head", "d_head", "d_inner", "pre_lnorm", "untie_r"}
-        keys |= {"vocab_size", "cutoffs", "div_val", "tie_weight", "tie_projs"}
+        keys |= {
+            "positions",
+            "max_distance",
+            "vocab_size",
+            "cutoffs",
+            "div_val",
+            "tie_weight",
+            "tie_projs",
+        }
         return self.model_dump(mode="json", include=keys) | {"d_embed": self.cluster_widths[0]}
 
     @model_validator(mode="after")
@@ -143,6 +161,21 @@ class ModelConfig(Section):
         return self
 
 
+class CompressConfig(Section):
+    cmem_len: NonNegativeInt = 0
+    """Rows of compressed memory that each layer keeps; 0 is a plain Transformer-XL."""
+    rate: PositiveInt = 3
+    """Rows of memory that become one compressed row. It must divide the segment."""
+    function: Literal["conv", "dilated", "most_used", "mean", "max"] = "conv"
+    """How they do."""
+    loss: Literal["attention", "autoencoder"] = "attention"
+    """What trains `conv` and `dilated`: reconstructing the attention, or the rows."""
+
+    @property
+    def is_learnt(self) -> bool:
+        return self.function in ("conv", "dilated")
+
+
 class TrainConfig(Section):
     steps: PositiveInt = 100_000
     """Steps in the whole run. Each reads one segment from every lane."""
@@ -158,6 +191,8 @@ class TrainConfig(Section):
     """Save and leave at this step. The schedule is unchanged."""
     within_documents: bool = False
     """Attention stops at the start of the document that a token is in."""
+    half_loss: bool = False
+    """Train on the later half of each segment only, as the paper's ablations do."""
     max_skipped_steps: PositiveInt = 50
     """After this many non-finite steps in a row, the run stops as diverged."""
 
@@ -168,7 +203,9 @@ class OptimConfig(Section):
     lr: NonNegativeFloat = 2.5e-4
     """The peak learning rate."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises from zero."""
+    """Steps over which the rate rises."""
+    warmup_from: NonNegativeFloat = 0.0
+    """The rate that the warm-up starts from."""
     schedule: Literal["cosine", "inv_sqrt", "constant"] = "cosine"
     """What the rate does after the warm-up."""
     decay_steps: PositiveInt | None = None
@@ -179,6 +216,10 @@ class OptimConfig(Section):
     """The largest global gradient norm; 0 turns clipping off."""
     weight_decay: NonNegativeFloat = 0.0
     """Applies to every parameter."""
+    update_every: PositiveInt = 1
+    """Update once in this many steps, on their mean gradient. Saves and stops wait for it."""
+    update_every_after: NonNegativeInt = 0
+    """Up to this step, every step updates."""
     average_after: PositiveInt | None = None
     """After this step, keep the mean of the weights. Evaluation and export then use the mean."""
     average_lr: NonNegativeFloat | None = None
@@ -244,10 +285,14 @@ class EvalConfig(Section):
     """Tokens in a segment; as in training unless set."""
     mem_len: NonNegativeInt | None = None
     """Rows of memory; as in training unless set."""
+    cmem_len: NonNegativeInt | None = None
+    """Rows of compressed memory; as in training unless set."""
+    sliding: bool = False
+    """Without memory: predict each token from the `tgt_len` before it, in a pass of its own."""
     clamp_len: PositiveInt | None = None
     """Greater distances use this distance's position encoding."""
     same_length: bool = False
-    """Every token attends to exactly `mem_len` tokens, itself included."""
+    """Every token attends to exactly `mem_len + cmem_len` rows, itself included."""
     within_documents: bool | None = None
     """As in training unless set."""
     zero_memory: bool = False
@@ -256,6 +301,12 @@ class EvalConfig(Section):
     """Pieces of the text that are scored side by side, and shared among the ranks."""
     precision: Precision = "auto"
     """As `engine.precision`."""
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """`tgt_len` and `mem_len`, which `Config.resolved_eval` fills in."""
+        assert self.tgt_len is not None and self.mem_len is not None
+        return self.tgt_len, self.mem_len
 
 
 class CheckpointConfig(Section):
@@ -270,6 +321,8 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     every: PositiveInt = 10
     """Log every so many steps, and at the run's last."""
+    attention: bool = False
+    """At each validation, show attention by distance and the share that goes to each memory."""
     profile_at: PositiveInt | None = None
     """From this step, rank 0 records a profiler trace in the run folder."""
     profile_steps: PositiveInt = 3
@@ -280,6 +333,7 @@ class Config(Section):
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
+    compress: CompressConfig = CompressConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
     engine: EngineConfig = EngineConfig()
@@ -294,7 +348,15 @@ class Config(Section):
             for key in ("tgt_len", "mem_len", "within_documents")
             if getattr(self.eval, key) is None
         }
+        if self.eval.cmem_len is None:
+            inherited["cmem_len"] = self.compress.cmem_len
         return self.eval.model_copy(update=inherited)
+
+    def shape(self) -> dict[str, Any]:
+        """By dotted name, all that must match between a config and saved weights."""
+        shape = {f"model.{key}": value for key, value in self.model.shape().items()}
+        fixed = self.compress.model_dump(exclude={"cmem_len"})
+        return shape | {"compress": fixed if self.compress.cmem_len else "off"}
 
     def flat(self) -> dict[str, Any]:
         return {
@@ -304,10 +366,7 @@ class Config(Section):
         }
 
     @model_validator(mode="after")
-    def _check_window(self) -> Self:
-        if self.eval.same_length and self.resolved_eval().mem_len == 0:
-            raise ValueError(
-                "eval.same_length needs memory, since it lets a token see mem_len tokens. "
-                "Set eval.mem_len above 0, or eval.same_length=false."
-            )
+    def _check_across_sections(self) -> Self:
+        if problem := next(conflicts(self), None):
+            raise ValueError(problem)
         return self

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from txl_dist.inference.stream import Stream
+from txl_dist.inference.stream import BaseStream, Stream
 from txl_dist.model.layer import Keys
 
 
@@ -66,6 +66,8 @@ class Decoder:
         return replay
 
 
-def decoder_for(stream: Stream) -> Stream | Decoder:
+def decoder_for(stream: BaseStream) -> BaseStream | Decoder:
     """A CPU gains nothing from fixed shapes, and would pay for the copies."""
-    return Decoder(stream) if next(stream.model.parameters()).is_cuda else stream
+    return (
+        Decoder(stream) if isinstance(stream, Stream) and stream.device.type == "cuda" else stream
+    )

@@ -19,7 +19,8 @@ from txl_dist.cluster.group import Group
 from txl_dist.config import EvalConfig
 from txl_dist.data.corpus import Tokens
 from txl_dist.errors import UserError
-from txl_dist.inference.stream import CHUNK, Stream, reach
+from txl_dist.inference.other_streams import needs_whole_segments, open_stream
+from txl_dist.inference.stream import CHUNK, reach
 from txl_dist.model import TransformerXL
 
 LANES_AT_ONCE = 16
@@ -102,9 +103,17 @@ def evaluate(
     return Score(scored, math.fsum(group.gather(nats)), time.perf_counter() - started)
 
 
+def batching(
+    model: TransformerXL, settings: EvalConfig, lanes: int = LANES_AT_ONCE
+) -> tuple[int, int]:
+    """How many lanes to score together, up to `lanes`, and how many tokens of each at a time."""
+    if needs_whole_segments(model, settings):
+        return 1, math.ceil(CHUNK / settings.lengths[0]) * settings.lengths[0]
+    return lanes, min(CHUNK, TOKENS_AT_ONCE // lanes)
+
+
 def _cut(scored: int, settings: EvalConfig, warm_up: int) -> list[_Piece]:
-    assert settings.tgt_len is not None
-    tgt_len, lanes = settings.tgt_len, settings.lanes
+    (tgt_len, _), lanes = settings.lengths, settings.lanes
     segments = math.ceil(scored / tgt_len)
     cuts = sorted({min(lane * segments // lanes * tgt_len, scored) for lane in range(lanes + 1)})
     return [_Piece(max(start - warm_up, 0), start, stop) for start, stop in pairwise(cuts)]
@@ -113,11 +122,12 @@ def _cut(scored: int, settings: EvalConfig, warm_up: int) -> list[_Piece]:
 def _losses(
     model: TransformerXL, text: Tokens, settings: EvalConfig, pieces: list[_Piece]
 ) -> Iterator[tuple[int, np.ndarray]]:
-    for first in range(0, len(pieces), LANES_AT_ONCE):
-        batch = pieces[first : first + LANES_AT_ONCE]
-        stream = Stream(model, settings, len(batch))
+    at_once, _ = batching(model, settings)
+    for first in range(0, len(pieces), at_once):
+        batch = pieces[first : first + at_once]
+        stream = open_stream(model, settings, len(batch))
         longest = max(piece.stop - piece.warm_up for piece in batch)
-        step = min(CHUNK, TOKENS_AT_ONCE // len(batch))
+        _, step = batching(model, settings, len(batch))
         for done in range(0, longest, step):
             length = min(step, longest - done)
             offsets = [piece.warm_up + done for piece in batch]

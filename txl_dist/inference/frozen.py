@@ -19,7 +19,7 @@ def inference_attention(config: Config, group: Group) -> str:
     if model.attention != "auto":
         refuse_if_unavailable(model.attention, group.device, dtype)
         return model.attention
-    keys = (config.resolved_eval().mem_len or 0) + CHUNK
+    keys = config.resolved_eval().lengths[1] + CHUNK
     return choose_attention(Trial(1, model.n_head, CHUNK, keys, model.d_head, dtype), group)
 
 
@@ -27,7 +27,7 @@ def frozen_model(
     config: Config, weights: Mapping[str, Tensor], device: torch.device, attention: str
 ) -> TransformerXL:
     with device:
-        model = TransformerXL(config.model.using(attention), weights)
+        model = TransformerXL(config.model.using(attention), weights, config.compress)
     return model.to(_dtype(config, device)).eval().requires_grad_(False)
 
 

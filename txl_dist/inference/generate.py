@@ -12,7 +12,8 @@ from txl_dist.config import EvalConfig
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.errors import RunError, UserError
 from txl_dist.inference.decoder import decoder_for
-from txl_dist.inference.stream import CHUNK, Stream, reach
+from txl_dist.inference.other_streams import open_stream
+from txl_dist.inference.stream import CHUNK, reach
 from txl_dist.model import TransformerXL
 
 
@@ -55,14 +56,15 @@ def generate(
     samples: int = 1,
 ) -> Iterator[list[int]]:
     """Yields the next token of every sample, `tokens` times."""
-    assert len(prompt) > 0 and settings.tgt_len is not None
+    assert len(prompt) > 0
+    tgt_len, _ = settings.lengths
     generator = torch.Generator(next(model.parameters()).device)
     generator.seed() if sampling.seed is None else generator.manual_seed(sampling.seed)
 
     # Whole segments beyond the model's reach change nothing, so they are not read.
-    last_segment = (len(prompt) - 1) // settings.tgt_len * settings.tgt_len
+    last_segment = (len(prompt) - 1) // tgt_len * tgt_len
     read = torch.tensor(prompt[max(last_segment - reach(model, settings), 0) :])
-    stream = Stream(model, settings, samples)
+    stream = open_stream(model, settings, samples)
     earlier, newest = read.expand(samples, -1).tensor_split([-1], dim=1)
     for chunk in earlier.split(CHUNK, dim=1) if len(read) > 1 else ():
         stream.read(chunk)

@@ -11,8 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from txl_dist.cluster.group import Group
 from txl_dist.config import EvalConfig
 from txl_dist.data.tokenizers import Tokenizer
-from txl_dist.inference.evaluate import LANES_AT_ONCE, TOKENS_AT_ONCE
-from txl_dist.inference.stream import Stream
+from txl_dist.inference.evaluate import batching
+from txl_dist.inference.other_streams import open_stream
+from txl_dist.inference.stream import BaseStream
 from txl_dist.model import TransformerXL
 
 
@@ -40,27 +41,29 @@ def score_lines(
     group: Group,
 ) -> Iterator[LineScore]:
     """A line end is the context, so every token is scored, the line's own end included."""
-    stream, lines = Stream(model, settings, LANES_AT_ONCE), iter(lines)
+    lanes, step = batching(model, settings)
+    stream, lines = open_stream(model, settings, lanes), iter(lines)
     while True:
         with group.together():
-            batches = [list(islice(lines, LANES_AT_ONCE)) for _ in range(group.size)]
-            scores = _score_batch(stream, tokenizer, batches[group.rank])
+            batches = [list(islice(lines, lanes)) for _ in range(group.size)]
+            scores = _score_batch(stream, tokenizer, batches[group.rank], step)
         if not batches[0]:
             return
         yield from (score for batch in group.gather(scores) for score in batch)
 
 
-def _score_batch(stream: Stream, tokenizer: Tokenizer, lines: list[bytes]) -> list[LineScore]:
+def _score_batch(
+    stream: BaseStream, tokenizer: Tokenizer, lines: list[bytes], step: int
+) -> list[LineScore]:
     rows = [
         torch.from_numpy(
             np.concatenate([tokenizer.line_end, tokenizer.encode(line + b"\n")])
         ).long()
         for line in lines
     ]
-    filler = [torch.zeros(2, dtype=torch.long)] * LANES_AT_ONCE
-    ids = pad_sequence([*rows, *filler], batch_first=True)[:LANES_AT_ONCE]
+    filler = [torch.zeros(2, dtype=torch.long)] * stream.lanes
+    ids = pad_sequence([*rows, *filler], batch_first=True)[: stream.lanes]
     stream.forget()
-    step = TOKENS_AT_ONCE // LANES_AT_ONCE
     chunks = zip(ids[:, :-1].split(step, dim=1), ids[:, 1:].split(step, dim=1), strict=True)
     losses = torch.cat([stream.score(*chunk) for chunk in chunks], dim=1).double().cpu()
     counts = [max(len(row) - 1, 0) for row in rows]

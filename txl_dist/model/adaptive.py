@@ -82,7 +82,7 @@ class AdaptiveEmbedding(nn.Module):
 class _Table(Linear):
     """A cluster's output vectors."""
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, h: Tensor, more: Tensor | None = None, targets: Tensor | None = None
     ) -> Tensor:
         """Its logits in fp32, followed by `more`; or, given `targets`, their losses."""

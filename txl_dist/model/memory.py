@@ -12,51 +12,88 @@ class Memory(NamedTuple):
     """Each layer's last inputs. It goes into the model and comes out; the model keeps nothing.
 
     Its size is fixed. The newest rows are at the end, and those not yet filled are never seen.
+    In a Compressive Transformer the first `cmem_len` rows are compressed ones:
+
+        [ compressed: cmem_len | memory: mem_len ][ segment: T ]
+                   <---------- filled ---------->
     """
 
-    rows: tuple[Tensor, ...]  # for each layer, [B, mem_len, d_model]
+    rows: tuple[Tensor, ...]  # for each layer, [B, cmem_len + mem_len, d_model]
     filled: Tensor  # [B], integers
+    cmem_len: int = 0
+
+    @property
+    def capacity(self) -> int:
+        return self.rows[0].size(1)
 
     @property
     def mem_len(self) -> int:
-        return self.rows[0].size(1)
+        return self.capacity - self.cmem_len
 
     def first_keys(self, queries: int, same_length: bool, starts: Tensor | None = None) -> Tensor:
         """[B, queries]: where each query's view of `[memory, segment]` begins.
 
         `starts` marks the queries that begin a document.
         """
-        first = (self.mem_len - self.filled)[:, None].expand(-1, queries)
+        first = (self.capacity - self.filled)[:, None].expand(-1, queries)
         query = torch.arange(queries, device=first.device)
         if starts is not None:
-            first = first.maximum(((query + self.mem_len) * starts).cummax(1).values)
-        if same_length and self.mem_len == 0:
+            first = first.maximum(((query + self.capacity) * starts).cummax(1).values)
+        if same_length and self.capacity == 0:
             raise ValueError("same_length needs a memory of at least one row")
         return first.maximum(query + 1) if same_length else first
 
-    def after(self, layer_inputs: Sequence[Tensor], starts: Tensor | None = None) -> "Memory":
-        """The memory once a segment has passed through."""
-        length = layer_inputs[0].size(1)
+    def in_view(self, length: int, starts: Tensor | None) -> Tensor:
+        """[B]: how many rows of `[memory, segment]` are real and in the newest document."""
+        return self.capacity + length - self.first_keys(length, False, starts)[:, -1]
 
-        def newest(old: Tensor, new: Tensor) -> Tensor:
-            new = new.detach().to(old.dtype)
-            if length == self.mem_len:
-                return new
-            return torch.cat([old[:, length:], new[:, max(length - self.mem_len, 0) :]], dim=1)
+    def after(
+        self,
+        layer_inputs: Sequence[Tensor],
+        starts: Tensor | None = None,
+        compressed: Sequence[Tensor] = (),
+    ) -> "Memory":
+        """The memory once a segment has passed through, and `compressed` what it pushed out."""
+        length, split = layer_inputs[0].size(1), self.cmem_len
+        in_view = self.in_view(length, starts)
+        rows = [
+            _newest(old[:, split:], new) for old, new in zip(self.rows, layer_inputs, strict=True)
+        ]
+        filled = in_view.clamp(max=self.mem_len)
+        if self.cmem_len:
+            parts = zip(self.rows, compressed, rows, strict=True)
+            rows = [torch.cat([_newest(old[:, :split], new), rest], 1) for old, new, rest in parts]
+            # A compressed row counts only if every row that went into it did.
+            fresh = (in_view - filled).clamp(max=length) // (length // compressed[0].size(1))
+            older = (in_view - filled - length).clamp(min=0)
+            filled = filled + (fresh + older).clamp(max=self.cmem_len)
+        return Memory(tuple(rows), filled, self.cmem_len)
 
-        rows = tuple(map(newest, self.rows, layer_inputs))
-        in_view = self.mem_len + length - self.first_keys(length, False, starts)[:, -1]
-        return Memory(rows, in_view.clamp(max=self.mem_len))
+    def resized(self, mem_len: int, cmem_len: int = 0) -> "Memory":
+        def fitted(part: Tensor, length: int) -> Tensor:
+            return F.pad(part, (0, 0, length - part.size(1), 0))
 
-    def resized(self, mem_len: int) -> "Memory":
-        rows = tuple(F.pad(layer, (0, 0, mem_len - self.mem_len, 0)) for layer in self.rows)
-        return Memory(rows, self.filled.clamp(max=mem_len))
+        parts = (layer.tensor_split([self.cmem_len], dim=1) for layer in self.rows)
+        rows = tuple(torch.cat([fitted(a, cmem_len), fitted(b, mem_len)], 1) for a, b in parts)
+        filled = self.filled.clamp(max=min(mem_len, self.mem_len))
+        if mem_len <= self.mem_len:  # otherwise unfilled rows now lie between
+            filled = filled + (self.filled - self.mem_len).clamp(0, cmem_len)
+        return Memory(rows, filled, cmem_len)
 
     def without_non_finite(self) -> "Memory":
         """Empties each lane that holds an infinity or a NaN, which would spoil all later steps."""
         sound = torch.stack([layer.isfinite().flatten(1).all(1) for layer in self.rows]).all(0)
         rows = tuple(layer.where(sound[:, None, None], 0) for layer in self.rows)
-        return Memory(rows, self.filled * sound)
+        return self._replace(rows=rows, filled=self.filled * sound)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Memory":
-        return Memory(tuple(layer.to(device, dtype) for layer in self.rows), self.filled.to(device))
+        rows = tuple(layer.to(device, dtype) for layer in self.rows)
+        return self._replace(rows=rows, filled=self.filled.to(device))
+
+
+def _newest(old: Tensor, new: Tensor) -> Tensor:
+    """The last rows of `[old, new]`, as many as `old` has."""
+    new, keep = new.detach().to(old.dtype), old.size(1)
+    if new.size(1) == keep:
+        return new
+    return torch.cat([old[:, new.size(1) :], new[:, max(new.size(1) - keep, 0) :]], dim=1)

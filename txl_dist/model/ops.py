@@ -33,16 +33,28 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
+        weight, bias = _parameters(self, frozen)
         if (
             _eager_on_cpu(x)
-            and x.dtype == self.weight.dtype == torch.float32
-            and x.numel() * self.weight.size(0) >= ONEDNN_FROM
+            and x.dtype == weight.dtype == torch.float32
+            and x.numel() * weight.size(0) >= ONEDNN_FROM
             and not torch.is_autocast_enabled("cpu")
             and onednn_is_faster()
         ):
-            return OneDnnLinear.apply(x, self.weight, self.bias)
-        return F.linear(x, self.weight, self.bias)
+            return OneDnnLinear.apply(x, weight, bias)
+        return F.linear(x, weight, bias)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
+        return F.layer_norm(x, self.normalized_shape, *_parameters(self, frozen), self.eps)
+
+
+def _parameters(module: Linear | LayerNorm, frozen: bool) -> tuple[Tensor, Tensor | None]:
+    """Frozen for one call only: detaching in place would stop them learning for good."""
+    weight, bias = module.weight, module.bias
+    return (weight.detach(), None if bias is None else bias.detach()) if frozen else (weight, bias)
 
 
 @cache

@@ -1,19 +1,28 @@
 """The whole model."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from txl_dist.config import ModelConfig
+from txl_dist.attention import Operands
+from txl_dist.attention.plain import probabilities
+from txl_dist.config import CompressConfig, ModelConfig
+from txl_dist.model.ablations import make_layer
 from txl_dist.model.adaptive import AdaptiveEmbedding, AdaptiveSoftmax
-from txl_dist.model.layer import Layer, attention_biases
+from txl_dist.model.compression import Compressor, compress_evicted
+from txl_dist.model.layer import attention_biases
 from txl_dist.model.memory import Memory
 from txl_dist.model.ops import Dropout, send
 from txl_dist.model.positions import relative_positions
 from txl_dist.model.regularisers import activation_penalties, drop_words
+
+
+def usage_of(operands: Operands) -> Tensor:
+    """[B, K]: the attention that each key gets, from all heads and queries together."""
+    return probabilities(*operands).float().sum((1, 2))
 
 
 class Output(NamedTuple):
@@ -25,13 +34,23 @@ class Output(NamedTuple):
 class TransformerXL(nn.Module):
     """Built from `weights` by parameter name, or else at random from torch's generator."""
 
-    def __init__(self, config: ModelConfig, weights: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Mapping[str, Tensor] | None = None,
+        compress: CompressConfig | None = None,
+    ) -> None:
         super().__init__()
-        self.config = config
-        self.u_and_v = None if config.untie_r else attention_biases(config)
+        self.config, self.compress = config, compress or CompressConfig()
+        shares_biases = config.positions == "relative" and not config.untie_r
+        self.u_and_v = attention_biases(config) if shares_biases else None
         self.embedding = AdaptiveEmbedding(config)
-        self.layers = nn.ModuleList(Layer(config) for _ in range(config.n_layer))
+        self.layers: Any = nn.ModuleList(make_layer(config, i) for i in range(config.n_layer))
         self.softmax = AdaptiveSoftmax(config, self.embedding)
+        compressed_layers = range(config.n_layer if self.compress.cmem_len else 0)
+        self.compressors: Any = nn.ModuleList(
+            Compressor(self.compress, config.d_model) for _ in compressed_layers
+        )
         self.position_dropout = Dropout(config.dropout)
         self.input_dropout, self.output_dropout = (
             Dropout(config.dropout if rate is None else rate, config.variational_dropout)
@@ -56,30 +75,61 @@ class TransformerXL(nn.Module):
 
         Leave them in host memory: that spares a GPU a stall.
         """
+        h, memory, auxiliary = self.encode(tokens, memory, starts, same_length, clamp_len)
+        if self.training:
+            auxiliary |= activation_penalties(h, self.config)
+        return Output(self.softmax(self.output_dropout(h), targets), memory, auxiliary)
+
+    def encode(
+        self,
+        tokens: Tensor,
+        memory: Memory,
+        starts: Tensor | None = None,
+        same_length: bool = False,
+        clamp_len: int | None = None,
+    ) -> tuple[Tensor, Memory, dict[str, Tensor]]:
+        """As `forward`, but up to the last layer's output [B, T, d_model]."""
         config, length, device = self.config, tokens.size(1), memory.filled.device
         h = self.embedding(tokens, device)
         h = self.input_dropout(drop_words(h, tokens, config) if self.training else h)
-        table = relative_positions(memory.mem_len + length, config.d_model, clamp_len, device)
+        table = relative_positions(memory.capacity + length, config.d_model, clamp_len, device)
         positions = self.position_dropout(table.to(h.dtype))
         starts = None if starts is None else send(starts, device)
         first_key = memory.first_keys(length, same_length, starts)
         recompute = config.activation_checkpointing and torch.is_grad_enabled()
 
-        layer_inputs = []
+        layer_inputs, usage = [], []
         for layer, rows in zip(self.layers, memory.rows, strict=True):
             layer_inputs.append(h)
             # u and v go in as an argument: as a shared attribute, ZeRO loses track of them.
             inputs = (h, rows, positions, first_key, self.u_and_v)
+            if memory.cmem_len and self.compress.function == "most_used":
+                with torch.no_grad():
+                    usage.append(usage_of(layer.operands(*layer.gather(*inputs[:4]), inputs[4])))
             h = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
+        return h, *self.remember(layer_inputs, memory, starts, usage)
 
-        nll = self.softmax(self.output_dropout(h), targets)
-        auxiliary = activation_penalties(h, config) if self.training else {}
-        return Output(nll, memory.after(layer_inputs, starts), auxiliary)
+    def remember(
+        self,
+        layer_inputs: Sequence[Tensor],
+        memory: Memory,
+        starts: Tensor | None,
+        usage: Sequence[Tensor],
+    ) -> tuple[Memory, dict[str, Tensor]]:
+        """The memory after a segment, and the loss of compressing what left it."""
+        if not memory.cmem_len:
+            return memory.after(layer_inputs, starts), {}
+        compressed, loss = compress_evicted(
+            self.compressors, self.layers, layer_inputs, memory, starts, usage
+        )
+        return memory.after(layer_inputs, starts, compressed), loss
 
-    def empty_memory(self, lanes: int, mem_len: int) -> Memory:
-        like = next(self.parameters())
-        rows = tuple(like.new_zeros(lanes, mem_len, self.config.d_model) for _ in self.layers)
-        return Memory(rows, like.new_zeros(lanes, dtype=torch.long))
+    def empty_memory(self, lanes: int, mem_len: int, cmem_len: int | None = None) -> Memory:
+        """`cmem_len` is the model's own unless given."""
+        cmem_len = self.compress.cmem_len if cmem_len is None else cmem_len
+        like, shape = next(self.parameters()), (lanes, cmem_len + mem_len, self.config.d_model)
+        rows = tuple(like.new_zeros(shape) for _ in self.layers)
+        return Memory(rows, like.new_zeros(lanes, dtype=torch.long), cmem_len)
 
     @torch.no_grad()
     def _initialise(self) -> None:

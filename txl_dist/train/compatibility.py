@@ -11,7 +11,7 @@ from txl_dist.errors import UserError
 
 def check_resume(saved: SavedModel, config: Config, corpus: Corpus) -> None:
     """Refuses what would make the weights or the memory meaningless, and reports other changes."""
-    fixed = _changes(_shape(saved.config), _shape(config))
+    fixed = _changes(saved.config.shape(), config.shape())
     fixed += _changes(*({"train.batch_size": c.train.batch_size} for c in (saved.config, config)))
     if saved.training["corpus_fingerprint"] != corpus.fingerprint:
         fixed.append(f"the corpus at {config.data.path} is not the one that it was trained on")
@@ -34,15 +34,11 @@ def check_vocabulary(saved: SavedModel, config: Config, corpus: Corpus) -> None:
 
 
 def check_shape(saved: SavedModel, config: Config) -> None:
-    if changes := _changes(_shape(saved.config), _shape(config)):
+    if changes := _changes(saved.config.shape(), config.shape()):
         raise UserError(
             f"The model at {config.run.init_from} has another shape: {'; '.join(changes)}. "
             "Leave those keys as the model has them."
         )
-
-
-def _shape(config: Config) -> dict[str, Any]:
-    return {f"model.{key}": value for key, value in config.model.shape().items()}
 
 
 def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

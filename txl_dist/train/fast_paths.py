@@ -37,7 +37,7 @@ def training_attention(
         return model.attention
     if config.engine.compile is True and group.device.type == "cpu":
         return "sdpa"  # the tiled one's loops depend on its data
-    keys = train.mem_len + train.tgt_len
+    keys = config.compress.cmem_len + train.mem_len + train.tgt_len
     trial = Trial(
         lanes, model.n_head, train.tgt_len, keys, model.d_head, dtype, model.dropatt, True
     )

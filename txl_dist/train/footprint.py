@@ -38,7 +38,7 @@ class Placement:
 
 def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footprint:
     model, stage = config.model, config.engine.zero_stage
-    parameters = count_parameters(model)
+    parameters = count_parameters(config)
     compute = 4 if place.precision == "fp32" else 2
     autocast = stage == 0 or config.engine.name == "fairscale"
     stored = 4 if autocast else compute
@@ -53,7 +53,8 @@ def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footpri
         weights = 0
 
     lanes = config.train.batch_size // place.ranks
-    memory_per_lane = stored * model.n_layer * config.train.mem_len * model.d_model
+    remembered = config.train.mem_len + config.compress.cmem_len
+    memory_per_lane = stored * model.n_layer * remembered * model.d_model
     # Autocast also holds 16-bit copies of the weights, and an fp32 residual stream.
     casts = compute * parameters if stored > compute else 0
     activations = _activations(config, place, micro_batch_size, compute, stored)
@@ -68,7 +69,7 @@ def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footpri
 
 def _activations(config: Config, place: Placement, lanes: int, compute: int, stored: int) -> float:
     model, T = config.model, config.train.tgt_len
-    K, d_heads = config.train.mem_len + T, model.n_head * model.d_head
+    K, d_heads = config.compress.cmem_len + config.train.mem_len + T, model.n_head * model.d_head
     tiled = model.attention == "tiled" or (model.attention == "auto" and not place.on_gpu)
     # Bytes kept for each score, and needed only while one layer runs.
     kept, passing = (4 * (K - T / 2 + 32) / K, 0) if tiled else (compute, 4 * compute)
@@ -83,6 +84,8 @@ def _activations(config: Config, place: Placement, lanes: int, compute: int, sto
     layers = model.n_layer * layer
     if model.activation_checkpointing:
         layers = model.n_layer * stored * T * model.d_model + layer
+    if config.compress.cmem_len:  # the reconstruction loss keeps its queries and its outputs
+        layers += model.n_layer * T * d_heads * (3 * compute + 4)
     # Logits, log-probabilities and a gradient, in fp32. About a tenth of words are in a tail.
     head, *tails = map(len, model.cluster_ranges)
     clusters = [(1.0, head), *((0.1 / len(tails), size) for size in tails)]

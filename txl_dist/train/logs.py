@@ -46,6 +46,13 @@ class Logs:
         verbatim = textwrap.indent(text, "    ", lambda line: True)
         self._add_event(Event(step=step, summary=summary.text(tag, verbatim)))
 
+    def image(self, step: int, tag: str, png: bytes) -> None:
+        width, height = struct.unpack_from(">II", png, 16)
+        image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png)
+        self._add_event(
+            Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
+        )
+
     def sync(self) -> None:
         """Call before a checkpoint is committed, so that the logs are never behind it."""
         for path in (self._metrics, self._events):

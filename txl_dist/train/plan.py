@@ -19,6 +19,7 @@ from txl_dist.train import compatibility, footprint
 from txl_dist.train.engines.base import EngineSetup
 from txl_dist.train.engines.deepspeed_config import deepspeed_config
 from txl_dist.train.fast_paths import should_compile, training_attention
+from txl_dist.train.schedule import steps_in_update
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,16 @@ class RunPlan:
 
     @property
     def last_step(self) -> int:
-        return min(self.config.train.steps, self.config.train.stop_at or self.config.train.steps)
+        train = self.config.train
+        return self.update_of(min(train.steps, train.stop_at or train.steps))[-1]
+
+    def update_of(self, step: int) -> range:
+        return steps_in_update(self.config.optim, step, self.config.train.steps)
 
     def describe(self, ranks: int) -> str:
         train, engine, setup = self.config.train, self.config.engine, self.setup
         return (
-            f"Model: {count_parameters(self.config.model):,} parameters\n"
+            f"Model: {count_parameters(self.config):,} parameters\n"
             f"Data:  {self.lanes.tokens:,} {self.corpus.tokenizer.kind} tokens in "
             f"{self.corpus.location}\n"
             f"Batch: {train.batch_size} lanes of {train.tgt_len} tokens = {ranks} rank(s) x "
@@ -79,7 +84,16 @@ def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> 
         if initial:
             compatibility.check_vocabulary(initial, config, corpus)
         config = _completed(config, corpus, resumed or initial)
-    if len(set(group.gather((corpus.fingerprint, config.model, config.train, config.optim)))) > 1:
+    if (
+        len(
+            set(
+                group.gather(
+                    (corpus.fingerprint, config.model, config.compress, config.train, config.optim)
+                )
+            )
+        )
+        > 1
+    ):
         raise UserError("The ranks see different configs or corpora. Give every node the same.")
     capacity = min(group.gather(footprint.capacity_of(group.device, group.ranks_on_host)))
 
@@ -102,10 +116,11 @@ def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> 
             len(batches),
             deepspeed_extras,
             should_compile(config, group.device),
+            config.train.half_loss,
         )
         if deepspeed_extras and config.engine.name != "deepspeed":
             raise UserError(f"--deepspeed_config conflicts with engine.name={config.engine.name}.")
-        deepspeed_config(setup, group.size, count_parameters(config.model))  # refuses conflicts
+        deepspeed_config(setup, group.size, count_parameters(config))  # refuses conflicts
     previous = resumed.training["attention"] if resumed else None
     attention = training_attention(config, group, precision, size, previous)
     same_type = resolve_precision(config.eval.precision, group.device) == precision
@@ -120,8 +135,12 @@ def _completed(config: Config, corpus: Corpus, source: SavedModel | None) -> Con
     assert config.data.path is not None
     values = config.flat()
     if source and config.run.init_from:
-        unset = source.config.model.shape().keys() - config.model.model_fields_set
-        values |= {f"model.{key}": getattr(source.config.model, key) for key in unset}
+        for name, keys in (
+            ("model", source.config.model.shape()),
+            ("compress", vars(config.compress)),
+        ):
+            unset = keys.keys() - getattr(config, name).model_fields_set
+            values |= {f"{name}.{key}": source.config.flat()[f"{name}.{key}"] for key in unset}
     declared, actual = config.model.vocab_size, len(corpus.tokenizer)
     if declared not in (None, actual):
         console.warn(f"model.vocab_size is {declared:,}, but the data has {actual:,}: using that.")

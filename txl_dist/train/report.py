@@ -4,6 +4,7 @@ from collections.abc import Callable
 from statistics import fmean
 
 from txl_dist import console, files
+from txl_dist.analysis.attention import Observation
 from txl_dist.cluster.group import Group
 from txl_dist.config import to_yaml
 from txl_dist.inference.evaluate import Score, in_metric
@@ -26,14 +27,12 @@ class Reporter:
         train = plan.config.train
         self.meter = Meter(
             tokens_per_step=train.batch_size * train.tgt_len,
-            flops_per_token=training_flops_per_token(
-                plan.config.model, train.tgt_len, train.mem_len
-            ),
+            flops_per_token=training_flops_per_token(plan.config),
             peak=group.size * peak_flops(group.device, plan.setup.precision),
         )
 
     def training(
-        self, step: int, losses: list[Losses], lr: float, norm: float, counters: Counters
+        self, step: int, losses: list[Losses], lr: float, norm: float | None, counters: Counters
     ) -> str:
         """Logs a step, given each micro-batch's losses. Returns a note for the progress bar."""
         own = {name: fmean(float(each[name]) for each in losses) for name in losses[0]}
@@ -46,7 +45,7 @@ class Reporter:
             **self._losses("train", mean),
             **{f"auxiliary/{name}": value for name, value in means.items()},
             "optim/lr": lr,
-            "optim/grad_norm": norm,
+            **({} if norm is None else {"optim/grad_norm": norm}),
             "optim/loss_scale": counters.loss_scale or 1.0,
             "optim/skipped_steps": counters.skipped,
             **self.meter.read(),
@@ -62,6 +61,16 @@ class Reporter:
 
     def text(self, step: int, tag: str, text: str) -> None:
         self._write(lambda: self._logs.text(step, tag, text))
+
+    def attention(self, step: int, observe: Callable[[], Observation]) -> None:
+        def write() -> None:
+            from txl_dist.analysis.plots import distance_plot  # matplotlib is slow to import
+
+            seen = observe()
+            self._logs.scalars(step, {f"attention/{part}": v for part, v in seen.shares.items()})
+            self._logs.image(step, "attention/by_distance", distance_plot(seen))
+
+        self._write(write)
 
     def sync(self) -> None:
         self._write(lambda: self._logs.sync())

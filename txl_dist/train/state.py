@@ -33,7 +33,9 @@ def load_state(plan: RunPlan) -> TrainState:
     weights = plan.initial.weights() if plan.initial else None
     if plan.resumed:
         weights = plan.resumed.tensors(stored.WEIGHTS)
-    engine = create_engine(TransformerXL(config.model.using(plan.attention), weights), plan.setup)
+    engine = create_engine(
+        TransformerXL(config.model.using(plan.attention), weights, config.compress), plan.setup
+    )
     if weights:  # ZeRO took its fp32 masters from weights already rounded to 16 bits
         engine.restore(stored.WEIGHTS, weights)
 
@@ -45,7 +47,10 @@ def load_state(plan: RunPlan) -> TrainState:
         if is_averaging(config.optim, plan.first_step):
             count = plan.resumed.training["averaged_steps"]
             average = WeightAverage(plan.resumed.tensors(stored.AVERAGE), count)
-        memories = [old.resized(mem_len) for old in plan.resumed.memories(plan.micro_batches)]
+        memories = [
+            old.resized(mem_len, config.compress.cmem_len)
+            for old in plan.resumed.memories(plan.micro_batches)
+        ]
     else:
         memories = [engine.model.empty_memory(len(lanes), mem_len) for lanes in plan.micro_batches]
     dtype = next(engine.model.parameters()).dtype
@@ -57,7 +62,7 @@ def load_state(plan: RunPlan) -> TrainState:
 def save_state(state: TrainState, plan: RunPlan, group: Group, valid_loss: float | None) -> None:
     """Tensors are gathered one at a time, and each is written by one rank."""
     store = CheckpointStore(plan.folder)
-    writer_of = _share_out(parameter_shapes(plan.config.model), group.size)
+    writer_of = _share_out(parameter_shapes(plan.config), group.size)
     training = {
         "step": state.step,
         "corpus_fingerprint": plan.corpus.fingerprint,

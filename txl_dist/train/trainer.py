@@ -52,39 +52,56 @@ class Trainer:
         """One exchange settles whether to stop, whether to save, and that all have their text."""
         try:
             with self.group.together() as wishes:
-                wishes.stop = self.state.step >= self.plan.last_step or STOP.reason is not None
-                wishes.save = self.save_is_due()
+                if self.has_just_updated():  # otherwise a save would lose the pending gradients
+                    wishes.stop = self.state.step >= self.plan.last_step or STOP.reason is not None
+                    wishes.save = self.save_is_due()
                 with self.report.meter.waiting_for_data():
                     batches = [] if wishes.stop else self.feed.batches(self.state.step)
         except TxlError:
-            self.save()  # a bad shard is no reason to lose the steps before it
+            if self.has_just_updated():
+                self.save()  # a bad shard is no reason to lose the steps before it
             raise
         return wishes, batches
 
     def train_step(self, batches: list[MicroBatch]) -> str | None:
         """Returns a note for the progress bar if the step was logged."""
-        state, engine = self.state, self.state.engine
+        state, engine, losses = self.state, self.state.engine, []
         state.step, self.valid_loss = state.step + 1, None
-        losses = []
+        update = self.plan.update_of(state.step)
+        weight, updates = 1 / (len(batches) * len(update)), state.step == update[-1]
         for i, (lanes, batch) in enumerate(zip(self.plan.micro_batches, batches, strict=True)):
             self._seed_dropout(lanes.start)
-            loss, state.memories[i] = engine.accumulate(batch, state.memories[i])
+            last = updates and i == len(batches) - 1
+            loss, state.memories[i] = engine.accumulate(batch, state.memories[i], weight, last)
             losses.append(loss)
         lr = learning_rate(self.config.optim, state.step, self.config.train.steps)
-        norm = engine.step(lr)
-        if not math.isfinite(norm):
-            self._recover_from_skipped_step()
-        if is_averaging(self.config.optim, state.step):
-            state.average.add(engine.tensors(WEIGHTS))
+        norm = self.update(lr) if updates else None
         self.report.meter.count_step()
         if state.step % self.config.log.every and state.step != self.plan.last_step:
             return None
         return self.report.training(state.step, losses, lr, norm, engine.counters)
 
+    def update(self, lr: float) -> float:
+        norm = self.state.engine.step(lr)
+        if not math.isfinite(norm):
+            self._recover_from_skipped_step()
+        if is_averaging(self.config.optim, self.state.step):
+            self.state.average.add(self.state.engine.tensors(WEIGHTS))
+        return norm
+
+    def has_just_updated(self) -> bool:
+        step = self.state.step
+        return step in (self.plan.first_step, self.plan.update_of(step)[-1])
+
+    def comes_round(self, every: int) -> bool:
+        """Whether something done `every` so many steps falls due with the update just made."""
+        update = self.plan.update_of(self.state.step)
+        return every > 0 and self.has_just_updated() and any(step % every == 0 for step in update)
+
     def validation_is_due(self) -> bool:
         step, every = self.state.step, self.config.eval.every
-        on_schedule = every and step and (step % every == 0 or step == self.config.train.steps)
-        return bool(on_schedule) and self.valid_loss is None
+        at_the_end = every > 0 and step == self.config.train.steps
+        return step > 0 and (self.comes_round(every) or at_the_end) and self.valid_loss is None
 
     def validate_if_due(self) -> None:
         """If a stop request cuts it short, the resumed run starts by doing it."""
@@ -97,9 +114,8 @@ class Trainer:
         if self.state.engine.counters.skipped_in_a_row:
             return False
         every, minutes = self.config.checkpoint.every, self.config.checkpoint.every_minutes
-        by_step = every > 0 and self.state.step % every == 0
         by_time = 0 < minutes * 60 <= time.monotonic() - self._saved_at
-        return by_step or by_time or self._is_best()
+        return self.comes_round(every) or by_time or self._is_best()
 
     def save(self) -> None:
         if self.state.step == self._saved_step:

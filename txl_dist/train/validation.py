@@ -2,6 +2,7 @@
 
 import math
 
+from txl_dist.analysis.attention import observe
 from txl_dist.checkpoint.format import WEIGHTS
 from txl_dist.cluster.group import Group
 from txl_dist.cluster.stop import STOP
@@ -33,6 +34,10 @@ def validate(state: TrainState, plan: RunPlan, group: Group, report: Reporter) -
         return None
     report.validation(state.step, score)
 
+    if config.log.attention and math.isfinite(score.loss):
+        report.attention(
+            state.step, lambda: observe(model, config.resolved_eval(), text, segments=2)
+        )
     if config.eval.sample_tokens and math.isfinite(score.loss):
         frozen = LanguageModel(model, plan.corpus.tokenizer, config)
         prompt = frozen.tokenizer.decode(text.read(0, PROMPT_TOKENS).tolist())

@@ -8,7 +8,6 @@ from torch import Tensor
 from txl_dist.config import ModelConfig
 
 _LAYER_NAMES = {
-    "position.weight": "dec_attn.r_net.weight",
     "output.weight": "dec_attn.o_net.weight",
     "attention_norm.weight": "dec_attn.layer_norm.weight",
     "attention_norm.bias": "dec_attn.layer_norm.bias",
@@ -24,12 +23,18 @@ _LAYER_NAMES = {
 def from_original(state: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
     """Weights, or their gradients, by this model's names. A tied tensor is read only once."""
     weights = _embedding_and_softmax(state, config)
-    if not config.untie_r:
+    relative = config.positions == "relative"
+    if relative and not config.untie_r:
         weights["u_and_v"] = torch.stack([state["r_w_bias"], state["r_r_bias"]])
     for i in range(config.n_layer):
         layer = {ours: state[f"layers.{i}.{theirs}"] for ours, theirs in _LAYER_NAMES.items()}
-        stacked, width = state[f"layers.{i}.dec_attn.qkv_net.weight"], config.n_head * config.d_head
-        layer["query.weight"], layer["key_value.weight"] = stacked[:width], stacked[width:]
+        attention, width = f"layers.{i}.dec_attn", config.n_head * config.d_head
+        if relative:
+            layer["position.weight"] = state[f"{attention}.r_net.weight"]
+            query, key_value = state[f"{attention}.qkv_net.weight"].tensor_split([width])
+        else:
+            query, key_value = (state[f"{attention}.{net}.weight"] for net in ("q_net", "kv_net"))
+        layer["query.weight"], layer["key_value.weight"] = query, key_value
         if config.untie_r:
             biases = [state[f"layers.{i}.dec_attn.{name}"] for name in ("r_w_bias", "r_r_bias")]
             layer["u_and_v"] = torch.stack(biases)

@@ -15,7 +15,7 @@ from txl_dist.model.counts import parameter_shapes
 
 # Settings whose other values give a model that this project does not have.
 _SUPPORTED: dict[str, tuple[float, ...]] = {
-    "attn_type": (0,),
+    "attn_type": (0, 2),
     "ext_len": (0,),
     "layer_norm_epsilon": (1e-5,),
     "sample_softmax": (-1, 0),
@@ -48,7 +48,7 @@ def translate(foreign: Foreign, overrides: list[str]) -> tuple[Config, dict[str,
         raise UserError(f"{foreign.path} lacks the tensor {error}.") from None
     except (TypeError, ValueError, IndexError, RuntimeError, ZeroDivisionError) as error:
         raise UserError(f"{foreign.path} does not fit together: {error}.") from None
-    for name, shape in parameter_shapes(config.model).items():
+    for name, shape in parameter_shapes(config).items():
         if weights[name].shape != shape:
             raise UserError(
                 f"{foreign.path} does not fit its settings: {name} would be "
@@ -66,8 +66,16 @@ def _shape(state: dict[str, Tensor], foreign: Foreign) -> dict[str, Any]:
     """From the tensors, as far as they tell."""
     tables = _numbered(state, "word_emb.emb_layers.{}.weight")
     expansions = _numbered(state, "layers.{}.pos_ff.CoreNet.0.weight")
-    untie_r = "r_w_bias" not in state
-    n_head, d_head = state["layers.0.dec_attn.r_w_bias" if untie_r else "r_w_bias"].shape
+    relative = foreign.settings.get("attn_type", 0) == 0
+    untie_r = relative and "r_w_bias" not in state
+    if relative:
+        n_head, d_head = state["layers.0.dec_attn.r_w_bias" if untie_r else "r_w_bias"].shape
+    elif foreign.settings.get("mem_len"):  # the original adds positions to its memory twice over
+        raise UserError(
+            f"{foreign.path} has absolute positions and memory, which is not supported."
+        )
+    else:
+        n_head, d_head = foreign.settings["n_head"], foreign.settings["d_head"]
     *cutoffs, vocab_size = accumulate(map(len, tables))
     shape = {
         "n_layer": len(expansions),
@@ -79,6 +87,7 @@ def _shape(state: dict[str, Tensor], foreign: Foreign) -> dict[str, Any]:
         "cutoffs": cutoffs or foreign.settings.get("cutoffs", []),
         "div_val": tables[0].size(1) // tables[1].size(1) if cutoffs else 1,
         "untie_r": untie_r,
+        "positions": "relative" if relative else "vaswani",
         "vocab_size": vocab_size,
     }
     stated = ("pre_lnorm", "dropout", "dropatt", *["div_val"] * bool(cutoffs))

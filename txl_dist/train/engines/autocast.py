@@ -17,7 +17,7 @@ class AutocastEngine(Engine):
     def __init__(self, model: TransformerXL, setup: EngineSetup) -> None:
         super().__init__(model.to(setup.device), setup)
         autocast = None if setup.precision == "fp32" else DTYPES[setup.precision]
-        self.objective = Objective(model, autocast)
+        self.objective = Objective(model, setup.half_loss, autocast)
 
     @property
     def _scale(self) -> float:

@@ -24,9 +24,10 @@ class EngineSetup:
     device: torch.device
     precision: str  # never "auto"
     micro_batch_size: int
-    micro_batches: int  # on each rank, in each update
+    micro_batches: int  # on each rank, in each step
     deepspeed_extras: dict[str, Any] = field(default_factory=dict)
     compile: bool = False
+    half_loss: bool = False
 
 
 @dataclass
@@ -63,19 +64,22 @@ Losses = dict[str, Tensor]  # "loss" and any auxiliary ones; training lowers the
 class Objective(nn.Module):
     """A micro-batch's mean losses and its next memory. This is the module that engines wrap."""
 
-    def __init__(self, model: TransformerXL, autocast: torch.dtype | None = None) -> None:
+    def __init__(
+        self, model: TransformerXL, half_loss: bool, autocast: torch.dtype | None = None
+    ) -> None:
         super().__init__()
-        self.model, self.autocast = model, autocast
+        self.model, self.half_loss, self.autocast = model, half_loss, autocast
 
     def forward(self, batch: MicroBatch, memory: Memory) -> tuple[Losses, Memory]:
         device = memory.filled.device.type
         with torch.autocast(device, self.autocast, enabled=self.autocast is not None):
             out = self.model(batch.tokens, batch.targets, memory, starts=batch.starts)
-        return {"loss": out.nll.mean(), **out.auxiliary}, out.memory
+        counted = out.nll[:, out.nll.size(1) // 2 :] if self.half_loss else out.nll
+        return {"loss": counted.mean(), **out.auxiliary}, out.memory
 
 
 class Engine(ABC):
-    """An update is `micro_batches` calls of `accumulate`, then one of `step`."""
+    """An update is some calls of `accumulate`, then one of `step`."""
 
     adam: torch.optim.Optimizer  # over this rank's share of the fp32 weights
 
@@ -85,19 +89,22 @@ class Engine(ABC):
         self.counters = Counters()
         if setup.precision == "fp16":
             self.counters.loss_scale = 2.0**FIRST_LOSS_SCALE_POWER
-        self._accumulated = 0
 
-    def accumulate(self, batch: MicroBatch, memory: Memory) -> tuple[Losses, Memory]:
-        """Forward and backward. Returns the losses, still on the device, and the next memory."""
-        return self._accumulate(batch, memory, weight=1.0)
+    def accumulate(
+        self, batch: MicroBatch, memory: Memory, weight: float = 1.0, last: bool = True
+    ) -> tuple[Losses, Memory]:
+        """Forward and backward. Returns the losses, still on the device, and the next memory.
+
+        The weights of an update's calls add up to 1. Ranks exchange gradients in the `last`.
+        """
+        losses, memory = self._forward_and_backward(batch, memory, weight, last)
+        return {name: loss.detach() for name, loss in losses.items()}, memory
 
     def step(self, lr: float) -> float:
         """Clips and updates, and returns the gradient's norm before clipping.
 
         If that is not finite, every rank has skipped the update.
         """
-        assert self._accumulated == self.setup.micro_batches
-        self._accumulated = 0
         for group in self.adam.param_groups:
             group["lr"] = lr
         norm, counters = self._step(), self.counters
@@ -128,22 +135,12 @@ class Engine(ABC):
         for state in self.adam.state.values():
             state["step"].fill_(counters.updates)
 
-    def _accumulate(
-        self, batch: MicroBatch, memory: Memory, weight: float
-    ) -> tuple[Losses, Memory]:
-        self._accumulated += 1
-        last = self._accumulated == self.setup.micro_batches
-        losses, memory = self._forward_and_backward(batch, memory, weight, last)
-        return {name: loss.detach() for name, loss in losses.items()}, memory
-
     def _prime(self) -> None:
         """Takes a step that changes nothing, since Adam's state exists only after one."""
         fresh = Counters(**vars(self.counters))
-        batch = MicroBatch.of(torch.zeros(1, 2, dtype=torch.long))
+        batch = MicroBatch.of(torch.zeros(1, self.model.compress.rate + 1, dtype=torch.long))
         memory = self.model.empty_memory(1, 1)
-        memory = memory.to(self.setup.device, memory.rows[0].dtype)
-        for _ in range(self.setup.micro_batches):
-            self._accumulate(batch, memory, weight=0.0)
+        self.accumulate(batch, memory.to(self.setup.device, memory.rows[0].dtype), weight=0.0)
         self.step(lr=0.0)
         for state in self.adam.state.values():
             for moment in MOMENTS:

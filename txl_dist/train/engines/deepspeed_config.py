@@ -47,6 +47,9 @@ def deepspeed_config(setup: EngineSetup, ranks: int, parameters: int) -> dict[st
     settings = (
         _defaults(setup, parameters) | extras | {name: pair[0] for name, pair in derived.items()}
     )
+    if setup.optim.update_every > 1:  # told of only one micro-batch, offload would keep only one
+        for name in ("gradient_accumulation_steps", "train_batch_size"):
+            settings[name] *= setup.optim.update_every
     if setup.engine.zero_stage == 0:  # AutocastEngine does both itself
         settings |= {"gradient_clipping": 0.0, "bf16.enabled": False, "fp16.enabled": False}
     return _nest(settings)

@@ -56,8 +56,9 @@ def _initialize(objective: Objective, setup: EngineSetup) -> tuple[Any, torch.op
 def _forward_and_backward(
     engine: Any, batch: MicroBatch, memory: Memory, weight: float, last: bool
 ) -> tuple[Losses, Memory]:
+    engine.set_gradient_accumulation_boundary(last)
     losses, memory = engine(batch, memory)
-    engine.backward(sum(losses.values()) * weight)
+    engine.backward(sum(losses.values()) * weight, scale_wrt_gas=False)
     if not last:
         engine.step()  # before the last micro-batch, this only counts
     return losses, memory
@@ -91,7 +92,7 @@ class ZeroEngine(Engine):
         super().__init__(model, setup)
         if setup.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise UserError("DeepSpeed has no fp16 on this processor. Set engine.precision=bf16.")
-        self._engine, self.adam = _initialize(Objective(model), setup)
+        self._engine, self.adam = _initialize(Objective(model, setup.half_loss), setup)
         self._scaler = self._engine.optimizer.loss_scaler
         self._scaler.raise_error_at_min_scale = False  # the trainer decides when a run has diverged
         self._read_loss_scale()

@@ -49,10 +49,7 @@ class FairScaleEngine(AutocastEngine):
     ) -> tuple[Losses, Memory]:
         with nullcontext() if last else self._wrapped.no_sync():
             losses, memory = self._wrapped(batch, memory)
-            (
-                torch.stack([*losses.values()]).sum()
-                * (weight * self._scale / self.setup.micro_batches)
-            ).backward()
+            (torch.stack([*losses.values()]).sum() * (weight * self._scale)).backward()
         return losses, memory
 
     def _step(self) -> float:

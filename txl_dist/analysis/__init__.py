@@ -1,0 +1,1 @@
+"""Means to study a trained model: how far it looks, and where."""

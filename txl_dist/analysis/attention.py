@@ -1,0 +1,106 @@
+"""Watches a model's attention as it reads a text."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from txl_dist.attention import Operands
+from txl_dist.attention.plain import by_key, probabilities, unseen
+from txl_dist.config import EvalConfig
+from txl_dist.data.corpus import Tokens
+from txl_dist.errors import UserError
+from txl_dist.model import TransformerXL
+from txl_dist.model.layer import Layer
+
+TERMS = (
+    "(a) content: q . k",
+    "(b) position, by content: q . r",
+    "(c) content bias: u . k",
+    "(d) position bias: v . r",
+)
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Keys are in the order `[compressed, memory, segment]`, and distances count rows."""
+
+    by_distance: np.ndarray  # [layers, H, K]: mean attention
+    shares: dict[str, float]  # of all attention: to "compressed", "memory" and "segment"
+    cmem_len: int
+    mem_len: int
+    last_tokens: list[int]  # the memory's, as far as it is filled, then the last segment's
+    last: list[Operands]  # of each layer, in the last segment
+
+
+@torch.inference_mode()
+def observe(model: TransformerXL, settings: EvalConfig, text: Tokens, segments: int) -> Observation:
+    """Averages over `segments` read with a full memory, or as near that as the text allows."""
+    tgt_len, mem_len = settings.lengths
+    cmem_len, tgt_len = settings.cmem_len or 0, min(tgt_len, len(text))
+    tgt_len -= tgt_len % model.compress.rate if cmem_len else 0
+    if tgt_len < 1:
+        raise UserError("The text is too short to show any attention.")
+    filling = -(-(mem_len + cmem_len * model.compress.rate) // tgt_len)
+    count = min(filling + segments, len(text) // tgt_len)
+    ids = torch.from_numpy(text.read(0, count * tgt_len))
+
+    memory, seen = model.empty_memory(1, mem_len, cmem_len), min(segments, count)
+    keys = memory.capacity + tgt_len
+    by_distance = torch.zeros(len(model.layers), model.config.n_head, keys)
+    by_place = torch.zeros(keys)
+    distance = (torch.arange(keys)[-tgt_len:, None] - torch.arange(keys)).clamp(min=0).flatten()
+    for number, segment in enumerate(ids.split(tgt_len)):
+        with _Recorder(model) as last:
+            _, memory, _ = model.encode(
+                segment[None], memory, None, settings.same_length, settings.clamp_len
+            )
+        for layer, operands in enumerate(last if number >= count - seen else ()):
+            weights = probabilities(*operands)[0].float().cpu() / (seen * tgt_len)
+            by_distance[layer].index_add_(1, distance, weights.flatten(1))
+            by_place += weights.sum((0, 1))
+    parts = (by_place / by_place.sum()).split([cmem_len, mem_len, tgt_len])
+    shares = dict(
+        zip(("compressed", "memory", "segment"), (float(p.sum()) for p in parts), strict=True)
+    )
+    last_tokens = ids[-(mem_len + tgt_len) :].tolist()
+    return Observation(by_distance.numpy(), shares, cmem_len, mem_len, last_tokens, last)
+
+
+class _Recorder:
+    """Collects each layer's operands from one forward pass."""
+
+    def __init__(self, model: TransformerXL) -> None:
+        self._operands: list[Operands] = []
+        self._hooks = [layer.register_forward_pre_hook(self._note) for layer in model.layers]
+
+    def __enter__(self) -> list[Operands]:
+        return self._operands
+
+    def __exit__(self, *error: object) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _note(self, layer: Layer, inputs: tuple[Any, ...]) -> None:
+        self._operands.append(layer.operands(*layer.gather(*inputs[:4]), inputs[4]))
+
+
+def head_map(operands: Operands, head: int) -> np.ndarray:
+    """[T, K]: one head's attention, NaN where a key is out of sight."""
+    return _masked(probabilities(*operands)[0, head], operands)
+
+
+def score_terms(operands: Operands, head: int) -> Iterator[np.ndarray]:
+    """The four `TERMS` [T, K] of one head, whose sum is the score before the softmax."""
+    q, k, _, r, u, v_bias, _ = operands
+    u, v_bias = (bias[:, None].expand_as(q) for bias in (u, v_bias))
+    for term in (q @ k.mT, by_key(q, r, k.size(2)), u @ k.mT, by_key(v_bias, r, k.size(2))):
+        yield _masked(term[0, head] * q.size(-1) ** -0.5, operands)
+
+
+def _masked(values: Tensor, operands: Operands) -> np.ndarray:
+    hidden = unseen(operands.first_key, operands.k.size(2))[0, 0]
+    return values.float().masked_fill(hidden, torch.nan).cpu().numpy()

@@ -1,0 +1,126 @@
+"""Draws the analyses as PNG images."""
+
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, PowerNorm
+from matplotlib.figure import Figure
+
+from txl_dist.analysis.attention import TERMS, Observation, head_map, score_terms
+from txl_dist.analysis.recl import LEAST_GAIN
+
+MOST_LABELS = 130  # on one axis; with more, tokens are numbered instead
+_AS_TEXT = {"text.parse_math": False}  # a token or a path may hold dollar signs
+
+
+def _png(figure: Figure) -> bytes:
+    with warnings.catch_warnings(), io.BytesIO() as image:
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure.savefig(image, format="png", dpi=110)
+        return image.getvalue()
+
+
+@matplotlib.rc_context(_AS_TEXT)
+def gain_plot(
+    names: Sequence[str], contexts: Sequence[int], gains: Mapping[float, np.ndarray]
+) -> bytes:
+    figure = Figure((4 * len(gains), 3.6), layout="constrained")
+    for axes, (fraction, rows) in zip(figure.subplots(1, len(gains)), gains.items(), strict=True):
+        lines = [axes.plot(contexts[:-1], 100 * row, marker=".")[0] for row in rows]
+        axes.axhline(100 * LEAST_GAIN, color="grey", linestyle=":")
+        axes.set(
+            title=f"r = {fraction}", xlabel="context length", ylabel="gain from one step more (%)"
+        )
+    figure.axes[0].legend(lines, names)
+    return _png(figure)
+
+
+@matplotlib.rc_context(_AS_TEXT)
+def perplexity_plot(
+    names: Sequence[str], contexts: Sequence[int], perplexities: np.ndarray
+) -> bytes:
+    figure = Figure((6, 3.8), layout="constrained")
+    axes = figure.subplots()
+    axes.legend([axes.plot(contexts, row, marker=".")[0] for row in perplexities], names)
+    axes.set(xlabel="context length", ylabel="perplexity")
+    return _png(figure)
+
+
+def distance_plot(seen: Observation) -> bytes:
+    layers, heads, keys = seen.by_distance.shape
+    figure = Figure((9, min(2.2 + 0.07 * layers * heads, 12)), layout="constrained")
+    axes, floor = figure.subplots(), 0.01 / keys
+    rows = np.nan_to_num(seen.by_distance.reshape(-1, keys)).clip(min=floor)
+    image = axes.imshow(rows, aspect="auto", norm=LogNorm(floor, 1), interpolation="nearest")
+    axes.set_yticks(np.arange(layers) * heads + (heads - 1) / 2, [str(n) for n in range(layers)])
+    for layer in range(1, layers):
+        axes.axhline(layer * heads - 0.5, color="white", linewidth=0.8)
+    axes.set(
+        title="Mean attention", xlabel="distance, in rows", ylabel="layer (a row for each head)"
+    )
+    figure.colorbar(image)
+    return _png(figure)
+
+
+@matplotlib.rc_context(_AS_TEXT)
+def head_plot(seen: Observation, layer: int, head: int, labels: list[str]) -> bytes:
+    """`labels` are those of `seen.last_tokens`."""
+    weights = head_map(seen.last[layer], head)
+    figure = Figure((13, 7), layout="constrained")
+    axes, (queries, keys) = figure.subplots(), weights.shape
+    figure.colorbar(
+        axes.imshow(weights, aspect="auto", norm=PowerNorm(0.5), interpolation="nearest")
+    )
+    shown = [
+        label.encode("unicode_escape").decode() if not label.isprintable() else label
+        for label in labels
+    ]
+    if len(shown) <= MOST_LABELS:
+        turn = 90 if max(map(len, shown)) > 2 else 0
+        axes.set_xticks(range(keys - len(shown), keys), shown, rotation=turn, fontsize=7)
+    if queries <= MOST_LABELS // 2:
+        axes.set_yticks(range(queries), shown[-queries:], fontsize=7)
+    _name_the_parts(axes, seen, weights)
+    axes.set(xlabel="key", ylabel="query")
+    figure.suptitle(f"Attention of layer {layer}, head {head}")
+    return _png(figure)
+
+
+def terms_plot(seen: Observation, layer: int, head: int) -> bytes:
+    # A softmax ignores what a row's scores have in common.
+    terms = [
+        term - np.nanmean(term, 1, keepdims=True) for term in score_terms(seen.last[layer], head)
+    ]
+    limit = np.nanpercentile(np.abs(terms), 99.5) or 1
+    figure = Figure((12, 7), layout="constrained")
+    colours = matplotlib.colormaps["RdBu_r"].with_extremes(bad="lightgrey")
+    for axes, title, term in zip(figure.subplots(2, 2).flat, TERMS, terms, strict=True):
+        image = axes.imshow(
+            term, colours, aspect="auto", vmin=-limit, vmax=limit, interpolation="nearest"
+        )
+        _name_the_parts(axes, seen, term)
+        axes.set(title=title, xlabel="key", ylabel="query")
+    figure.colorbar(image, ax=figure.axes)
+    figure.suptitle(f"The score's terms in layer {layer}, head {head}, less each query's mean")
+    return _png(figure)
+
+
+def _name_the_parts(axes: Axes, seen: Observation, shown: np.ndarray) -> None:
+    """Also leaves out the keys that no query sees."""
+    first = int(np.isfinite(shown).any(axis=0).argmax())
+    edges = (
+        np.maximum([0, seen.cmem_len, seen.cmem_len + seen.mem_len, shown.shape[1]], first) - 0.5
+    )
+    parts = [
+        (name, a, b) for name, a, b in zip(seen.shares, edges, edges[1:], strict=False) if b > a
+    ]
+    for _, start, _ in parts[1:]:
+        axes.axvline(start, color="darkorange", linewidth=1)
+    axes.set_xlim(edges[0], edges[-1])
+    top = axes.secondary_xaxis("top")
+    top.set_xticks([(a + b) / 2 for _, a, b in parts], [name for name, _, _ in parts])
+    top.tick_params(length=0)
