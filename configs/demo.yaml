@@ -9,15 +9,16 @@ model:
   d_inner: 512
   dropout: 0.0
 train:
-  steps: 1500
-  batch_size: 32
+  steps: 1000
+  batch_size: 16
   tgt_len: 64
   mem_len: 64
 optim:
   lr: 2.0e-3
   warmup_steps: 100
 eval:
-  every: 500
-  valid_tokens: 100000
+  every: 250
+  valid_tokens: 50000
+  lanes: 4
 checkpoint:
-  every: 500
+  every: 250

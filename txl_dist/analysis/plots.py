@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -14,7 +15,7 @@ from txl_dist.analysis.attention import TERMS, Observation, head_map, score_term
 from txl_dist.analysis.recl import LEAST_GAIN
 
 MOST_LABELS = 130  # on one axis; with more, tokens are numbered instead
-_AS_TEXT = {"text.parse_math": False}  # a token or a path may hold dollar signs
+_AS_TEXT: Any = {"text.parse_math": False}  # a token or a path may hold dollar signs
 
 
 def _png(figure: Figure) -> bytes:

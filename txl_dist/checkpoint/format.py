@@ -83,7 +83,7 @@ class _Tensors(Mapping[str, Tensor]):
     """Reads a tensor only when it is asked for."""
 
     def __init__(self, paths: list[Path]) -> None:
-        self._path_of = {}
+        self._path_of: dict[str, Path] = {}
         for path in paths:
             with _open(path) as file:
                 self._path_of |= dict.fromkeys(file.keys(), path)

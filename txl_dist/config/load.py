@@ -65,7 +65,7 @@ def to_yaml(config: Config) -> str:
 
 def read_keys(path: Path) -> dict[str, Any]:
     """One YAML file's values by dotted key."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, content in read_yaml(path).items():
         if isinstance(content, dict):
             values |= {f"{name}.{key}": value for key, value in content.items()}

@@ -56,7 +56,7 @@ class Document:
 
 def find_files(sources: Sequence[str | Path]) -> list[Path]:
     """In the order given; within a folder or a glob, by name and without hidden files."""
-    found = []
+    found: list[Path] = []
     for source in map(os.path.expanduser, map(str, sources)):
         is_name = os.path.exists(source)  # noqa: PTH110 (Path.exists raises on an overlong name)
         matches = [source] if is_name else sorted(glob.glob(source, recursive=True))  # noqa: PTH207

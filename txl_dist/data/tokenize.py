@@ -21,7 +21,8 @@ def tokenize(
 
     def batches() -> Iterator[list[bytes]]:
         batch: list[bytes] = []
-        firsts, size = [], 0
+        firsts: list[int] = []
+        size = 0
         for document in documents:
             pieces = vocabulary.kind.pieces(document.blocks, document.name, document.encoding)
             for number, piece in enumerate(pieces):

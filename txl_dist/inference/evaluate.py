@@ -68,7 +68,7 @@ class _Piece(NamedTuple):
 
 
 # Receives the offset of a run of scored tokens, and their losses. Runs come in any order.
-Recorder = Callable[[int, np.ndarray], None]
+Recorder = Callable[[int, np.ndarray], object]
 
 
 def evaluate(

@@ -77,7 +77,8 @@ class Logs:
 
 def _rewind_metrics(path: Path, step: int) -> dict[str, float]:
     """Cuts the file after `step`, or at a line that a kill tore. Returns that step's values."""
-    values, end = {}, 0
+    values: dict[str, float] = {}
+    end = 0
     with path.open("a+b") as file:
         file.seek(0)
         for line in file:

@@ -8,6 +8,7 @@ import torch
 from txl_dist.checkpoint import format as stored
 from txl_dist.checkpoint.store import CheckpointStore
 from txl_dist.cluster.group import Group
+from txl_dist.files import Seal
 from txl_dist.model import Memory, TransformerXL
 from txl_dist.model.counts import parameter_shapes
 from txl_dist.train.average import WeightAverage
@@ -74,7 +75,7 @@ def save_state(state: TrainState, plan: RunPlan, group: Group, valid_loss: float
         "engine": asdict(state.engine.counters),
     }
     with store.create(state.step, group) as folder:
-        seals = {}
+        seals: dict[str, Seal] = {}
         for kind in (stored.WEIGHTS, *stored.MOMENTS, stored.AVERAGE, stored.MEMORY):
             writer = stored.TensorWriter(folder, kind, group.rank)
             if kind == stored.MEMORY:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -131,13 +131,13 @@ class Engine(ABC):
     def restore_counters(self, counters: Counters) -> None:
         # A run may move into or out of fp16.
         scale = self.counters.loss_scale and (counters.loss_scale or self.counters.loss_scale)
-        self.counters = Counters(**vars(counters) | {"loss_scale": scale})
+        self.counters = replace(counters, loss_scale=scale)
         for state in self.adam.state.values():
             state["step"].fill_(counters.updates)
 
     def _prime(self) -> None:
         """Takes a step that changes nothing, since Adam's state exists only after one."""
-        fresh = Counters(**vars(self.counters))
+        fresh = replace(self.counters)
         batch = MicroBatch.of(torch.zeros(1, self.model.compress.rate + 1, dtype=torch.long))
         memory = self.model.empty_memory(1, 1)
         self.accumulate(batch, memory.to(self.setup.device, memory.rows[0].dtype), weight=0.0)

@@ -91,7 +91,7 @@ def _defaults(setup: EngineSetup, parameters: int) -> dict[str, Any]:
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """By dotted name. "auto", as other trainers' files say it, leaves a setting to us."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, dict):
             flat |= _flatten(value, f"{prefix}{name}.")
