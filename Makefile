@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo study test lint
+.PHONY: install demo study test lint docs check-install
 
 install: $(VENV)/.installed
 
@@ -31,3 +31,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python -m txl_dist.config.reference docs/config.md
+
+check-install: install
+	.ci/check-install

@@ -1,0 +1,55 @@
+import re
+import shutil
+
+import pytest
+
+from tests.support.ranks import train
+from tests.support.samples import ROOT
+from txl_dist.config import load_config
+from txl_dist.config.load import FIELDS, presets
+from txl_dist.config.reference import with_current_tables
+from txl_dist.model.counts import count_parameters
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_every_key_is_documented_from_the_schema():
+    page = (ROOT / "docs/config.md").read_text()
+    assert all(field.description for field in FIELDS.values())
+    assert page == with_current_tables(page), "run `make docs`"
+
+
+def test_the_examples_run(txl, letters, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    txl("prepare", "README.md", "--out", "data/readme").ok()
+    train(1, ["train.steps=2", f"data.path={letters}", f"run.dir={tmp_path}/runs/demo"]).ok()
+    examples = blocks("python.md", "python")
+    assert len(examples) == 2
+    for example in examples:
+        exec(example, {})
+    (tmp_path / "example.yaml").write_text(*blocks("config.md", "yaml"))
+    assert load_config("example.yaml").optim.lr == 1e-4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_keys_exist(page):
+    text = page.read_text()
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    sections = "|".join({key.partition(".")[0] for key in FIELDS})
+    mentioned = set(re.findall(rf"[` ]((?:{sections})\.[a-z_0-9]+)[=`]", text))
+    files = {"train.py", "eval.py", "model.pt", "model.safetensors", "eval.key"}
+    assert mentioned - files <= FIELDS.keys()
+
+
+def test_the_table_of_presets_is_whole_and_right():
+    table = re.findall(r"\| `(\w+)` \| (\d+)M \| ([\d,]+) \|", (ROOT / "docs/recipes.md").read_text())
+    assert {name for name, _, _ in table} == presets().keys() - {"demo"}
+    for name, millions, lanes in table:
+        config = load_config(name)
+        assert (millions, lanes) == (f"{count_parameters(config) / 1e6:.0f}", f"{config.train.batch_size:,}")
