@@ -48,8 +48,13 @@ def test_links_and_keys_exist(page):
 
 
 def test_the_table_of_presets_is_whole_and_right():
-    table = re.findall(r"\| `(\w+)` \| (\d+)M \| ([\d,]+) \|", (ROOT / "docs/recipes.md").read_text())
+    table = re.findall(
+        r"\| `(\w+)` \| (\d+)M \| ([\d,]+) \|", (ROOT / "docs/recipes.md").read_text()
+    )
     assert {name for name, _, _ in table} == presets().keys() - {"demo"}
     for name, millions, lanes in table:
         config = load_config(name)
-        assert (millions, lanes) == (f"{count_parameters(config) / 1e6:.0f}", f"{config.train.batch_size:,}")
+        assert (millions, lanes) == (
+            f"{count_parameters(config) / 1e6:.0f}",
+            f"{config.train.batch_size:,}",
+        )

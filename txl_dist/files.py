@@ -10,7 +10,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -24,6 +24,11 @@ PARTIAL = ".partial-"
 class Seal(TypedDict):
     bytes: int
     sha256: str
+
+
+def user_path(path: str | Path) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, it takes an unknown `~name` literally."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def cache_folder() -> Path:
@@ -97,8 +102,7 @@ class Format:
     def write(self, folder: Path, content: dict[str, Any]) -> None:
         manifest = {"format": self.name, "version": self.version, **content}
         manifest["sha256"] = json_digest(manifest)
-        (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
-        sync(folder / MANIFEST)
+        replace_text(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
 
     def read(self, folder: Path) -> dict[str, Any]:
         path = folder / MANIFEST
@@ -137,10 +141,11 @@ class Format:
         if occupied and not overwrite:
             raise UserError(f"{out} already holds a {self.name}. Pass --overwrite to replace it.")
         if occupied:
-            with suppress(DamagedError):
-                own = {MANIFEST, *self.read(out)["files"]}
-                if other := next((path for path in out.iterdir() if path.name not in own), None):
-                    raise UserError(f"Replacing {out} would delete {other.name}. Move that first.")
+            own = {MANIFEST, *json.loads((out / MANIFEST).read_bytes()).get("files", ())}
+            if other := next((path for path in out.iterdir() if path.name not in own), None):
+                raise UserError(f"Replacing {out} would delete {other.name}. Move that first.")
+        if out.resolve() == Path.cwd() or out.is_mount():
+            raise UserError(f"The result takes the place of {out}, so name a new folder within it.")
         return occupied
 
     @contextmanager

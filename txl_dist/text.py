@@ -37,8 +37,9 @@ def looks_wide(start: bytes) -> bool:
     return max(nuls) > 0.6 and min(nuls) < 0.6
 
 
-def read_text(path: Path, encoding: str | None = None, mend: str | None = None) -> str:
-    return "".join(decode([path.read_bytes()], str(path), encoding, mend))
+def read_text(path: Path) -> str:
+    """A small file of settings, for which there is no --encoding."""
+    return "".join(decode([path.read_bytes()], str(path), mend="Save it as UTF-8."))
 
 
 def decode(
@@ -51,6 +52,11 @@ def decode(
     blocks = iter(blocks)
     block = next(blocks, b"")
     encoding = marked_encoding(block) or encoding or "utf-8"
+    if not codecs.lookup(encoding).name.startswith("utf") and _is_plainly_utf8(block):
+        raise UserError(
+            f"{name} is UTF-8, which --encoding {encoding} would garble. "
+            "Convert the files to one encoding."
+        )
     decoder = codecs.getincrementaldecoder(encoding)()
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     bytes_before, lines_before = 0, 0
@@ -82,12 +88,20 @@ def decode(
         block = next(blocks, b"")
 
 
+def _is_plainly_utf8(start: bytes) -> bool:
+    """Text in an older encoding all but never forms valid UTF-8 sequences throughout."""
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(start).isascii()
+    except UnicodeDecodeError:
+        return False
+
+
 def _advise(sample: bytes, tried: str) -> str:
     import charset_normalizer
 
     matches = charset_normalizer.from_bytes(sample)
     if not matches or codecs.lookup(matches[0].encoding).name == codecs.lookup(tried).name:
-        return "If it is text, name its encoding with --encoding."
+        return "Name its encoding with --encoding, or mend it there."
     # Western code pages decode each other's bytes, and this one is by far the most common.
     western = any("cp1252" in match.could_be_from_charset for match in matches)
     guess = "cp1252" if western and not matches[0].multi_byte_usage else matches[0].encoding

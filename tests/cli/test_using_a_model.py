@@ -78,6 +78,17 @@ def test_each_line_is_scored_on_its_own(run, tmp_path):
     ]
 
 
+def test_lines_end_with_their_documents(byte_run, txl, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"body": "ab"}\n{"body": "c"}')
+    outcome = txl(
+        "eval", byte_run, "--text", tmp_path / "a.jsonl", "--text-field", "body", "--lines"
+    )
+    assert [(row["text"], row["tokens"]) for row in json_lines(outcome.ok().out)] == [
+        ("ab", 3),
+        ("c", 2),
+    ]
+
+
 def test_generate_follows_its_seed_and_the_api(run, txl, tmp_path):
     def sample(*options):
         return txl("generate", run, "--tokens", 30, *options).ok().out
@@ -149,6 +160,8 @@ def test_mistakes(run, byte_run, words, letters, txl, tmp_path):
         (["export", run, "--out", checkpoint, "--overwrite"], "is a checkpoint"),
         (["export", run, "--average", 9, "--out", tmp_path / "x"], "checkpoint.keep"),
         (["export", run, byte_run, "--out", tmp_path / "x"], "differ"),
+        (["eval", run, "--text", ""], "no file"),
+        (["eval", "~no-such-user/run"], "no model"),
         (["evl"], "Did you mean 'eval'"),
     ]:
         txl(*arguments).refused(mention)

@@ -99,7 +99,7 @@ def test_every_form_gives_the_clean_files_tokens(tokenizer, prepare, tmp_path, m
         path = write(tmp_path / name, content)
         corpus = prepare(path, "--tokenizer", tokenizer, "--valid", path)
         assert corpus.fingerprint == expected.fingerprint, name
-        scored = tokenize.tokenize_file(str(path), corpus.tokenizer)
+        scored = tokenize.tokenize_sources(sources.Sources([path]), corpus.tokenizer)
         assert corpus.tokenizer.decode(scored.read(0, len(scored)).tolist()).decode() == TEXT
     assert {path.name for path in tmp_path.iterdir()} == {"clean.txt", "out", *forms}
 
@@ -257,3 +257,55 @@ def test_overwriting_never_takes_a_users_own_file(prepare, txl, tmp_path):
     path = write(tmp_path / "text", TEXT)
     write(prepare(path).folder / "notes.txt", "mine")
     txl("prepare", path, "--out", tmp_path / "out", "--overwrite").refused("notes.txt")
+    manifest = tmp_path / "out/manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"damaged": 1}))
+    txl("prepare", path, "--out", tmp_path / "out", "--overwrite").refused("notes.txt")
+
+
+def test_a_tar_that_is_cut_or_damaged_anywhere_is_refused(txl, tmp_path):
+    packed = tarred(**{f"{i}.txt": prose(9, i).encode() for i in range(4)})
+    plain = gzip.decompress(packed)
+    harmed = [
+        plain[:2048],
+        plain[:2100],
+        plain[:2050] + b"?" + plain[2051:],
+        packed[:-8] + bytes(8),
+    ]
+    for content in harmed:
+        txl("prepare", write(tmp_path / "a", content), "--out", tmp_path / "out").refused(
+            "cannot be read"
+        )
+
+
+def test_an_encoding_is_not_forced_on_utf8_or_on_bytes(txl, tmp_path):
+    options = [
+        write(tmp_path / "a", "café " * 9),
+        "--encoding",
+        "cp1252",
+        "--out",
+        tmp_path / "out",
+    ]
+    txl("prepare", *options, "--tokenizer", "word").refused("is UTF-8")
+    txl("prepare", *options).refused("Bytes are kept")
+
+
+def test_json_lines_under_other_names_and_fields_beside_metadata(prepare, tmp_path):
+    c4 = write(tmp_path / "c4.json.gz", gzip.compress(b'{"text":"one"}\n{"text":"two"}'))
+    assert documents(prepare(c4, "--valid", c4)) == ["one", "two"]
+    part = write(tmp_path / "part-0", '{"body": "é"}'.encode("cp1252"))
+    assert documents(
+        prepare(part, "--valid", part, "--text-field", "body", "--encoding", "cp1252")
+    ) == ["é"]
+    shard = write(tmp_path / "a.tgz", tarred(**{"0.caption": b"one", "0.json": b'{\n"size": 1}'}))
+    assert documents(prepare(shard, "--valid", shard, "--text-field", "caption")) == ["one"]
+
+
+def test_linked_folders_are_followed_once(prepare, tmp_path):
+    write(tmp_path / "elsewhere/b.txt", "linked")
+    write(tmp_path / "in/a.txt", "own")
+    (tmp_path / "in/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "in/loop").symlink_to(tmp_path / "in")
+    assert documents(prepare(tmp_path / "in", "--valid", write(tmp_path / "v", "vv"))) == [
+        "own",
+        "linked",
+    ]

@@ -116,7 +116,9 @@ def test_every_stage_on_any_number_of_ranks(ranks, stage, words, tmp_path):
     ],
 )
 def test_other_options(options, words, tmp_path):
-    assert_trains_like_plain_torch(2, words, tmp_path, *options.split())
+    # With everything sharded, each micro-batch costs stage 3 hundreds of collectives.
+    fewer_passes = ["train.micro_batch_size=4"] * ("zero_stage=3" in options)
+    assert_trains_like_plain_torch(2, words, tmp_path, *options.split(), *fewer_passes)
 
 
 ENGINES = [f"engine.zero_stage={stage}" for stage in range(4)]

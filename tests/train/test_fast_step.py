@@ -14,6 +14,7 @@ from txl_dist.config import EvalConfig
 from txl_dist.inference.decoder import Decoder
 from txl_dist.inference.stream import Stream
 from txl_dist.model import adaptive
+from txl_dist.train import engines
 
 
 @pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=pytest.mark.kernel)])
@@ -32,6 +33,13 @@ def compile_without_generating_code():
     """The tracing is the same as inductor's, which would spend a minute in the C++ compiler."""
     torch.compile = partial(torch.compile, backend="aot_eager", fullgraph=True)
     torch._dynamo.config.error_on_recompile = True
+    compile_layers = engines.compile_layers
+
+    def checked(model):
+        assert all(weight.data_ptr() % 16 == 0 for weight in model.layers.parameters())
+        compile_layers(model)
+
+    engines.compile_layers = checked
 
 
 def test_a_compiled_run_is_the_eager_run_and_never_recompiles(words, tmp_path):

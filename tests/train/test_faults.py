@@ -39,7 +39,7 @@ def test_validation_cut_short_by_a_signal_is_done_on_resume(words, tmp_path):
     train(2, arguments, signal_during_validation).ok(75)
     assert open_model(tmp_path).training["step"] == 12 and logged(tmp_path, "valid/loss") == {}
     train(2, arguments).ok()
-    assert list(logged(tmp_path, "valid/loss")) == [12]
+    assert logged(tmp_path, "valid/loss") == {12: open_model(tmp_path).training["valid_loss"]}
 
 
 @pytest.mark.parametrize(("name", "victim"), [("SIGKILL", 0), ("SIGKILL", 1), ("SIGSTOP", 1)])

@@ -174,6 +174,8 @@ def test_a_finished_run_is_left_as_it_is(straight, words, tmp_path):
         ("model.n_layer=3", "model.n_layer was 2, now 3"),
         ("train.batch_size=4", "train.batch_size was 8, now 4"),
         ("data.path=OTHER", "corpus"),
+        ("run.init_from=OTHER", "did not start from"),
+        ("train.steps=5", "past train.steps=5"),
     ],
 )
 def test_a_change_that_breaks_the_state_is_refused(change, mention, stopped, words, tmp_path):
@@ -240,6 +242,7 @@ def test_init_from_takes_the_exact_weights_and_nothing_else(straight, words, let
 def test_logs_torn_by_a_kill_are_mended(tmp_path):
     logs = Logs(tmp_path, 0)
     for step in (1, 2, 3):
+        logs.write(b"{}\n", tmp_path / "metrics.jsonl")  # a line from elsewhere
         logs.scalars(step, {"x": 0.5})
     for path in (tmp_path / "metrics.jsonl", *(tmp_path / "tensorboard").iterdir()):
         os.truncate(path, path.stat().st_size - 1)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -93,3 +94,18 @@ def test_the_default_command_trains_the_demo(tmp_path):
     outcome = command(*launch, "train.steps=3", "eval.valid_tokens=500", cwd=tmp_path).ok()
     assert "bpc" in outcome.out and "tensorboard --logdir runs/demo" in outcome.out
     assert list(logged(tmp_path / "runs" / "demo", "valid/bpc")) == [3]
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl", "manifest.json"])
+def test_a_folder_with_files_of_its_own_is_left_alone(name, words, tmp_path):
+    (tmp_path / name).write_text("mine")
+    train(1, tiny_run(words, tmp_path)).refused("not a run folder", name)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def as_under_open_mpi():
+    os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = "1"
+
+
+def test_a_local_rank_that_is_not_the_devices_number(words, tmp_path):
+    train(1, tiny_run(words, tmp_path, "train.steps=1"), as_under_open_mpi).ok()

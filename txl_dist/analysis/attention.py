@@ -88,11 +88,13 @@ class _Recorder:
         self._operands.append(layer.operands(*layer.gather(*inputs[:4]), inputs[4]))
 
 
+@torch.inference_mode()
 def head_map(operands: Operands, head: int) -> np.ndarray:
     """[T, K]: one head's attention, NaN where a key is out of sight."""
     return _masked(probabilities(*operands)[0, head], operands)
 
 
+@torch.inference_mode()
 def score_terms(operands: Operands, head: int) -> Iterator[np.ndarray]:
     """The four `TERMS` [T, K] of one head, whose sum is the score before the softmax."""
     q, k, _, r, u, v_bias, _ = operands

@@ -21,8 +21,10 @@ def _model(config: Config, device: torch.device, **window: Any) -> Any:
     same_names |= {"pre_lnorm", "cutoffs", "div_val", "untie_r", "vocab_size"}
     settings = model.model_dump(mode="json", include=same_names) | window
     settings |= {"d_embed": model.cluster_widths[0], "proj_share_all_but_first": model.tie_projs}
-    with device:
-        return TransfoXLLMHeadModel(TransfoXLConfig(trainer_compatible=True, **settings))
+    peer = TransfoXLLMHeadModel(TransfoXLConfig(trainer_compatible=True, **settings)).to(device)
+    embedding = peer.transformer.word_emb  # with div_val above 1, it fails under autocast
+    embedding.forward = torch.autocast(device.type, enabled=False)(embedding.forward)
+    return peer
 
 
 def _autocast(precision: str, device: torch.device) -> torch.autocast:

@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import torch
+
 from txl_dist import console, files
-from txl_dist.checkpoint.format import SavedModel
+from txl_dist.checkpoint.format import MODEL, SavedModel
 from txl_dist.cluster.group import Group
 from txl_dist.errors import DamagedError, RunError, UserError
 
@@ -52,6 +54,12 @@ class CheckpointStore:
                 losses[folder] = SavedModel.at(folder).training["valid_loss"]
         return {folder: loss for folder, loss in losses.items() if loss is not None}
 
+    def record_loss(self, step: int, valid_loss: float) -> None:
+        """For a checkpoint that was saved before its validation was done."""
+        manifest = MODEL.read(self._folder_of(step))
+        manifest["training"]["valid_loss"] = valid_loss
+        MODEL.write(self._folder_of(step), manifest)
+
     def tidy(self, resumed_step: int) -> None:
         """Removes what killed saves left, and sets aside the damaged checkpoints passed over."""
         for partial in self.folder.glob(f".*{files.PARTIAL}*"):
@@ -63,7 +71,7 @@ class CheckpointStore:
     @contextmanager
     def create(self, step: int, group: Group) -> Iterator[Path]:
         """A folder for all ranks to fill. One rename makes it a checkpoint."""
-        final = self.folder / f"step-{step:08d}"
+        final = self._folder_of(step)
         partial = group.gather(files.partial_name(final))[0]
         try:
             group.on_leader(lambda: partial.mkdir(parents=True))
@@ -83,6 +91,9 @@ class CheckpointStore:
             if folder != best:
                 files.discard(folder)
 
+    def _folder_of(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
 
 def _step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
@@ -97,7 +108,7 @@ def open_verified(folder: Path, group: Group, *, model_only: bool) -> SavedModel
 
 def open_model(path: str | Path, group: Group | None = None, *, best: bool = False) -> SavedModel:
     """`path` is a run folder (for its newest or best checkpoint), a checkpoint or an export."""
-    folder, group = Path(path).expanduser(), group or Group()
+    folder, group = files.user_path(path), group or Group(device=torch.device("cpu"))
     store = CheckpointStore(folder)
     if best:
         chosen = group.on_leader(store.best)

@@ -5,10 +5,13 @@ import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from txl_dist import console
 from txl_dist.text import check_encoding
+
+if TYPE_CHECKING:
+    from txl_dist.data.sources import Sources
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -44,13 +47,20 @@ def add_local_rank(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
 
 
-def add_encoding(parser: argparse._ActionsContainer) -> None:
+def add_reading(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--encoding",
         type=_encoding,
         metavar="NAME",
         help="for text that is not UTF-8 and has no BOM",
     )
+    parser.add_argument("--text-field", metavar="NAME", help="in JSON Lines or a WebDataset")
+
+
+def sources_for(path: str, args: argparse.Namespace) -> "Sources":
+    from txl_dist.data.sources import Sources, find_files
+
+    return Sources(find_files([path]), args.encoding, args.text_field)
 
 
 def _encoding(name: str) -> str:

@@ -7,6 +7,7 @@ the eval.lanes pieces of the text, and the result stays the same.
 import argparse
 import json
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from txl_dist import console
 from txl_dist.cli.arguments import (
     add_local_rank,
     print_json,
+    sources_for,
 )
 from txl_dist.cli.models import add_model, add_text, open_language_model, open_text
 from txl_dist.cli.ranks import ranks
@@ -76,10 +78,11 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
 
 
 def _score_lines(args: argparse.Namespace, model: "LanguageModel", group: "Group") -> None:
-    from txl_dist.data.tokenize import file_pieces
+    from txl_dist.data.tokenize import clean_documents
     from txl_dist.inference.lines import score_lines, split_lines
 
-    lines = split_lines(file_pieces(args.text, model.tokenizer, args.encoding))
+    documents = clean_documents(sources_for(args.text, args), model.tokenizer)
+    lines = chain.from_iterable(map(split_lines, documents))
     settings = model.config.resolved_eval()
     scores = score_lines(model.model, model.tokenizer, settings, lines, group)
     for number, score in enumerate(scores, start=1):

@@ -3,11 +3,13 @@
 import argparse
 import os
 import sys
+from itertools import chain
 
 from txl_dist import console, text
 from txl_dist.cli.arguments import (
-    add_encoding,
+    add_reading,
     print_json,
+    sources_for,
     whole_number,
 )
 from txl_dist.cli.models import add_model, open_language_model
@@ -28,18 +30,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=whole_number(0), metavar="S", help="default: a new one")
     parser.add_argument("--samples", type=whole_number(1), default=1, metavar="N")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each sample")
-    add_encoding(parser)
+    add_reading(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     from txl_dist.cluster.group import Group
-    from txl_dist.data.tokenize import file_pieces
+    from txl_dist.data.tokenize import clean_documents
     from txl_dist.inference.generate import Sampling
 
     sampling = Sampling(args.top_k, args.top_p, 0 if args.greedy else args.temperature, args.seed)
     model = open_language_model(args.model, args.overrides, Group(), args.best)
-    if args.prompt_file:
-        prompt = b"".join(file_pieces(args.prompt_file, model.tokenizer, args.encoding))
+    if args.prompt_file is not None:
+        documents = clean_documents(sources_for(args.prompt_file, args), model.tokenizer)
+        prompt = b"".join(chain.from_iterable(documents))
     else:
         prompt = os.fsencode(args.prompt)
         if model.tokenizer.kind != "byte":

@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from txl_dist.cli.arguments import add_encoding
+from txl_dist.cli.arguments import add_reading, sources_for
 from txl_dist.config.load import FIELDS, parse_overrides
 from txl_dist.errors import UserError
 
@@ -27,7 +27,7 @@ def add_text(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--split", choices=["valid", "test"], help="default: valid")
     parser.add_argument("--data", metavar="DIR", help="a corpus other than the one trained on")
     parser.add_argument("--text", metavar="FILE", help="this file instead of a split")
-    add_encoding(parser)
+    add_reading(parser)
 
 
 def open_language_model(
@@ -48,12 +48,12 @@ def open_text(
 ) -> tuple["Tokens", dict[str, Any]]:
     """The tokens that the arguments of `add_text` name, and what to report of them."""
     from txl_dist.data.locate import open_corpus
-    from txl_dist.data.tokenize import tokenize_file
+    from txl_dist.data.tokenize import tokenize_sources
 
-    if args.text and (args.split or args.data):
+    if args.text is not None and (args.split or args.data):
         raise UserError("--text replaces --split and --data. Give one or the other.")
-    if args.text:
-        return tokenize_file(args.text, model.tokenizer, args.encoding), {"text": args.text}
+    if args.text is not None:
+        return tokenize_sources(sources_for(args.text, args), model.tokenizer), {"text": args.text}
     path, split = args.data or model.config.data.path, args.split or "valid"
     if path is None:
         raise UserError("This model names no corpus. Give --data DIR or --text FILE.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from txl_dist import console
-from txl_dist.cli.arguments import add_encoding, add_out, whole_number
+from txl_dist.cli.arguments import add_out, add_reading, whole_number
 from txl_dist.data.datasets.catalog import NAMES
 from txl_dist.errors import UserError, did_you_mean
 
@@ -42,8 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="PATH",
             help=f"the {split} text; with neither, both are cut from the end of the sources",
         )
-    add_encoding(own)
-    own.add_argument("--text-field", metavar="NAME", help="in JSON or a WebDataset (default: text)")
+    add_reading(own)
     own.add_argument(
         "--vocab-size", type=whole_number(3), metavar="N", help="at most; 32000 for bpe"
     )
@@ -134,7 +133,7 @@ def _own_text(args: argparse.Namespace) -> "Corpus":
         tokenizer = _read_vocabulary(args.vocab, args.tokenizer)
         builder = vocabulary.FixedVocabulary(tokenizer)
     elif kind == "byte":
-        _refuse(args, ("vocab_size", "min_count", "encoding"), "to bytes. Choose a --tokenizer")
+        _refuse(args, ("vocab_size", "min_count"), "to bytes. Choose a --tokenizer")
         builder = vocabulary.FixedVocabulary(ByteTokenizer())
     elif kind == "bpe":
         _refuse(args, ("min_count",), "to bpe")
@@ -157,6 +156,8 @@ def _without(training: list[Path], held_out: list[Path], out: Path) -> list[Path
         console.say(
             f"Not training on {len(training) - len(kept)} file(s) of --valid, --test or --out."
         )
+    if not kept:
+        console.warn("The training text is also the validation or test text.")
     return kept or training
 
 

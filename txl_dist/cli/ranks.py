@@ -27,12 +27,14 @@ def ranks(timeout_s: float = 300, problem: TxlError | None = None) -> Iterator["
     try:
         with join(who_am_i(), timeout_s, problem) as group:
             yield group
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            f"Out of memory ({str(error).partition('. GPU')[0]}). Lower train.micro_batch_size "
-            "or eval.lanes, raise engine.zero_stage, or set model.activation_checkpointing=true."
-        ) from None
-    except RuntimeError:
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(
+            error
+        ):
+            raise RunError(
+                "Out of memory. Lower train.micro_batch_size, eval.lanes or the lengths, raise "
+                "engine.zero_stage, or set model.activation_checkpointing=true."
+            ) from None
         if who_am_i().size > 1:
             # If a peer's death broke a collective, the heartbeat is about to say so plainly.
             time.sleep(2)

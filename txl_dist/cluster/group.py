@@ -19,9 +19,6 @@ from txl_dist.errors import TxlError, UserError, explain_os_error
 
 T = TypeVar("T")
 
-# Ranks may wait long for one that validates or writes. Noticing a death is the heartbeat's job.
-PATIENCE = timedelta(days=7)
-
 
 @dataclass
 class Wishes:
@@ -94,12 +91,11 @@ def join(
     kills the rest as soon as one does.
     """
     group, timeout = Group(identity), timedelta(seconds=timeout_s)
-    start_process_group(identity, group.device, timeout)
+    group._hosts = start_process_group(identity, group.device, timeout)
     if not group.is_leader:
         console.mute()
     heartbeat = None
     if group.size > 1:
-        group._hosts = dist.new_group(backend="gloo", timeout=PATIENCE)
         heartbeat = Heartbeat(timeout)
         heartbeat.start()
     try:

@@ -4,6 +4,8 @@ import ipaddress
 import os
 import socket
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -11,6 +13,9 @@ import torch.distributed as dist
 
 from txl_dist.cluster.identity import Identity
 from txl_dist.errors import RunError
+
+# Ranks may wait long for one that validates or writes. Noticing a death is the heartbeat's job.
+PATIENCE = timedelta(days=7)
 
 
 def choose_device(identity: Identity) -> torch.device:
@@ -22,7 +27,8 @@ def choose_device(identity: Identity) -> torch.device:
     return device
 
 
-def start_process_group(identity: Identity, device: torch.device, timeout: timedelta) -> None:
+def start_process_group(identity: Identity, device: torch.device, timeout: timedelta) -> Any:
+    """Returns a second group for host memory, if there are other ranks."""
     try:
         if interface := _interface_towards(identity.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -32,11 +38,12 @@ def start_process_group(identity: Identity, device: torch.device, timeout: timed
             rank=identity.rank,
             world_size=identity.size,
         )
-    except (OSError, dist.DistError) as error:
+        return dist.new_group(backend="gloo", timeout=PATIENCE) if identity.size > 1 else None
+    except (OSError, RuntimeError) as error:
         raise RunError(
             f"Rank {identity.rank} could not meet the others at {identity.address}:{identity.port} "
             f"({str(error).splitlines()[0]}). Check that all ranks started and can reach that "
-            "address, and that no other job uses the port."
+            "address, that no other job uses the port, and that GLOO_SOCKET_IFNAME is right."
         ) from None
 
 
@@ -78,7 +85,14 @@ def _interface_towards(address: str) -> str | None:
             own = probe.getsockname()[0]
     except OSError:
         return None
-    if _is_loopback(own) and not _is_loopback(address):
-        return None
     interfaces = psutil.net_if_addrs().items()
+    if _is_loopback(own) and not _is_loopback(address):
+        # Debian lists a host's own name as 127.0.1.1, though other nodes reach it by that name.
+        return _default_interface()
     return next((name for name, found in interfaces if own in [a.address for a in found]), None)
+
+
+def _default_interface() -> str | None:
+    routes = Path("/proc/net/route")
+    rows = [line.split() for line in routes.read_text().splitlines()] if routes.exists() else []
+    return next((row[0] for row in rows if row[1] == "00000000"), None)

@@ -9,6 +9,7 @@ from typing import Any, get_args, get_origin
 import yaml
 from pydantic import ValidationError
 
+from txl_dist import files
 from txl_dist.config.schema import Config
 from txl_dist.config.yaml_file import read_yaml
 from txl_dist.errors import UserError, did_you_mean
@@ -80,7 +81,7 @@ def _locate(source: str, folder: Path) -> Path:
     known = presets()
     if source in known:
         return known[source]
-    path = folder / Path(source).expanduser()
+    path = folder / files.user_path(source)
     if path.is_file():
         return path
     if path.suffix or "/" in source:
@@ -92,10 +93,9 @@ def _read_with_parents(path: Path, children: tuple[Path, ...] = ()) -> dict[str,
     if path.resolve() in children:
         raise UserError(f"{path} extends itself, directly or through other files.")
     values = read_keys(path)
-    parent = values.pop("extends", None)
-    if parent is None:
+    if "extends" not in values:
         return values
-    parent_path = _locate(str(parent), path.parent)
+    parent_path = _locate(str(values.pop("extends") or ""), path.parent)
     return _read_with_parents(parent_path, (*children, path.resolve())) | values
 
 

@@ -251,7 +251,12 @@ class EngineConfig(Section):
     """What stays in host memory: the optimizer (stages 1 to 3), or the weights too (stage 3)."""
 
     compile: bool | Literal["auto"] = "auto"
-    """Compile the layers. `auto` does on a GPU, except at stage 3 or in deterministic mode."""
+    """Compile the layers. `auto`: on a GPU, with DeepSpeed below stage 3, unless deterministic."""
+
+    @property
+    def can_compile(self) -> bool:
+        """Compiled layers need whole weights, and aligned ones: FairScale packs them tightly."""
+        return self.name == "deepspeed" and self.zero_stage < 3
 
     @model_validator(mode="after")
     def _check_features(self) -> Self:
@@ -262,10 +267,8 @@ class EngineConfig(Section):
                 "engine.name=fairscale needs engine.zero_stage 1 or 2, engine.offload=none and "
                 "engine.reduce_dtype=fp32. For anything else use engine.name=deepspeed."
             )
-        if self.compile is True and self.zero_stage == 3:
-            raise ValueError(
-                "engine.compile=true needs whole weights: set engine.zero_stage below 3."
-            )
+        if self.compile is True and not self.can_compile:
+            raise ValueError("engine.compile=true needs DeepSpeed, at engine.zero_stage 0 to 2.")
         lowest_stage = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
         if self.zero_stage < lowest_stage:
             raise ValueError(

@@ -16,7 +16,7 @@ DEEPEST_NESTING = 3  # section, key, list item; the bound also defuses recursive
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        root = yaml.compose(read_text(path, mend="Save it as UTF-8."), Loader=yaml.SafeLoader)
+        root = yaml.compose(read_text(path), Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: this is not valid YAML: {error.problem}.") from None

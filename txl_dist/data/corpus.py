@@ -92,7 +92,7 @@ class Corpus:
     """A folder made by `txl prepare`."""
 
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = files.user_path(folder).absolute()
         if not (self.folder / files.MANIFEST).is_file():
             raise MissingCorpusError(f"There is no prepared corpus at {folder}.")
         self._start(str(self.folder), CORPUS.read(self.folder))

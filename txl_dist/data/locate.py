@@ -35,7 +35,7 @@ def open_corpus(data: DataConfig) -> Corpus:
         return _python_corpus()
     if is_url(data.path):
         cache = (
-            Path(data.cache_dir).expanduser() if data.cache_dir else files.cache_folder() / "shards"
+            files.user_path(data.cache_dir) if data.cache_dir else files.cache_folder() / "shards"
         )
         return RemoteCorpus(data.path, cache, data.cache_gib * 2**30)
     try:
@@ -48,7 +48,7 @@ def open_corpus(data: DataConfig) -> Corpus:
 
 def absolute(path: str) -> str:
     """`path` in a form that means the same from any working directory."""
-    return path if path == BUILTIN or is_url(path) else str(Path(path).expanduser().absolute())
+    return path if path == BUILTIN or is_url(path) else str(files.user_path(path).absolute())
 
 
 def _python_corpus() -> Corpus:

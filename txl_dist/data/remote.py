@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 from filelock import FileLock
 
@@ -101,5 +101,5 @@ class RemoteCorpus(Corpus):
         return self._cache / f"{self.manifest['files'][name]['sha256']}.shard"
 
     def _address(self, name: str) -> str:
-        parts = urlsplit(self._url)  # a query, such as an access token, applies to every file
-        return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(name)}").geturl()
+        folder, mark, query = self._url.partition("?")  # such as an access token, for every file
+        return f"{folder.rstrip('/')}/{quote(name)}{mark}{query}"

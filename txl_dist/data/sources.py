@@ -7,14 +7,15 @@ import io
 import json
 import lzma
 import os
+import re
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from txl_dist import console, text
 from txl_dist.errors import UserError
@@ -68,11 +69,14 @@ def find_files(sources: Sequence[str | Path]) -> list[Path]:
     return found
 
 
-def _files_under(path: Path) -> list[Path]:
+def _files_under(path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
     if not path.is_dir():
         return [path]
-    inside = (child for child in path.rglob("*") if not is_hidden(child.relative_to(path).parts))
-    return sorted(filter(Path.is_file, inside))
+    if path.resolve() in above:  # a link that leads back up
+        return []
+    visible = (child for child in sorted(path.iterdir()) if not is_hidden([child.name]))
+    found = (_files_under(child, (*above, path.resolve())) for child in visible)
+    return [file for files in found for file in files if file.is_file()]
 
 
 def is_hidden(parts: Sequence[str]) -> bool:
@@ -108,6 +112,19 @@ def reading(name: str) -> Iterator[None]:
         yield
     except _ARCHIVE_ERRORS as error:
         raise UserError(f"{name} cannot be read: {error}.") from None
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """`tarfile` takes a missing or damaged header for the archive's end."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if str(error) == "end of file header":
+                raise
+            raise tarfile.ReadError(f"it is cut short or damaged ({error})") from None
 
 
 class _Rewound(io.RawIOBase):
@@ -168,7 +185,7 @@ class Sources:
                 yield from self._tar(whole, name, limit, depth)
             elif start.startswith((b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf\x27\x1c", b"PAR1\x15")):
                 raise UserError(f"{name} is a zstd, 7z or Parquet file. Unpack it first.")
-            elif self._is_json(name):
+            elif self._is_json(name, start):
                 yield from self._records(limit.blocks(whole, name), name)
             else:
                 yield Document(name, limit.blocks(whole, name), self.encoding)
@@ -189,17 +206,26 @@ class Sources:
         field = self.text_field
         wanted = (f".{field}", ".json") if field else (".txt", ".text")
         found, others = 0, set()
-        with tarfile.open(fileobj=file, mode="r|") as tar:
+        with tarfile.open(fileobj=file, mode="r|", tarinfo=_StrictHeader) as tar:
             for member in tar:
                 stream = tar.extractfile(member) if member.isfile() else None
                 if stream is None or is_hidden(PurePosixPath(member.name).parts):
                     continue
-                if _suffix(member.name) in (*wanted, *_JSON_LINES_SUFFIXES):
-                    found += 1
-                    yield from self._open(stream, f"{name}:{member.name}", limit, depth + 1)
-                else:
+                suffix, inner = _suffix(member.name), f"{name}:{member.name}"
+                if suffix not in (*wanted, *_JSON_LINES_SUFFIXES):
                     limit.spend(member.size)
-                    others.add(_suffix(member.name) or "no extension")
+                    others.add(suffix or "no extension")
+                    continue
+                if suffix == ".json":  # one object, which may hold only metadata
+                    documents = self._field_of(b"".join(limit.blocks(stream, inner)), inner)
+                else:
+                    reader = replace(self, text_field=None) if suffix in wanted else self
+                    documents = reader._open(stream, inner, limit, depth + 1)
+                for document in documents:
+                    found += 1
+                    yield document
+        for _ in limit.blocks(file, name):  # a compressor checks its sum only at the very end
+            pass
         passed_over = ", ".join(sorted(others)[:9])
         if not found:
             raise UserError(
@@ -209,9 +235,19 @@ class Sources:
         if others - {".json", ".cls", ".txt"}:  # these are a WebDataset's usual other fields
             console.warn(f"{name}: read the {wanted[0]} members, and passed over: {passed_over}.")
 
-    def _is_json(self, name: str) -> bool:
-        suffix = _suffix(name)
-        return suffix in _JSON_LINES_SUFFIXES or (suffix == ".json" and bool(self.text_field))
+    def _is_json(self, name: str, start: bytes) -> bool:
+        if self.text_field or _suffix(name) in _JSON_LINES_SUFFIXES:
+            return True
+        # C4 and others name their JSON Lines ".json".
+        return _suffix(name) == ".json" and re.match(rb'\{[^\n]*"text" ?:', start) is not None
+
+    def _field_of(self, content: bytes, name: str) -> Iterator[Document]:
+        try:
+            record = json.loads(content)
+            if isinstance(record, dict) and isinstance(value := record.get(self.text_field), str):
+                yield Document(name, [value.encode()])
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{name} is not valid JSON: {error}.") from None
 
     def _records(self, blocks: Iterable[bytes], name: str) -> Iterator[Document]:
         field = self.text_field or "text"
@@ -226,10 +262,11 @@ class Sources:
             except (ValueError, RecursionError) as error:
                 raise UserError(f"{where} is not one valid JSON object: {error}.") from None
             if encoded is None:
-                keys = list(record)[:9] if isinstance(record, dict) else []
+                fields = record.items() if isinstance(record, dict) else ()
+                keys = [key for key, value in fields if isinstance(value, str)][:9]
                 raise UserError(
-                    f"{where} has no text in a field '{field}'. Its fields are {keys}: "
-                    "name one with --text-field."
+                    f"{where} has no text in a field '{field}'. Those with text are {keys}: "
+                    "name one with --text-field, or mend the record."
                 )
             yield Document(where, [encoded])
 

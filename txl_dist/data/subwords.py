@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from txl_dist import text
+from txl_dist import console, text
 from txl_dist.data.sources import Document
 from txl_dist.data.tokenizers import Tokenizer, between_words
 from txl_dist.errors import UserError
@@ -35,11 +35,16 @@ class SubwordTokenizer(Tokenizer):
 
     @classmethod
     def from_file(cls, path: Path) -> "SubwordTokenizer":
-        content = text.read_text(path, mend="Save it as UTF-8.")
+        content = text.read_text(path)
         try:
-            return cls(json.loads(content))
+            tokenizer = cls(json.loads(content))
         except Exception as error:  # the library raises nothing narrower
             raise UserError(f"{path} is not a tokenizer.json: {error}.") from None
+        model = tokenizer._definition["model"]
+        covers_all = model.get("unk_token") or model.get("byte_fallback") or "ByteLevel" in content
+        if model.get("type") == "BPE" and not covers_all:
+            console.warn(f"{path} has no unknown token: it drops the characters that it lacks.")
+        return tokenizer
 
     def __len__(self) -> int:
         return self._size
@@ -50,7 +55,10 @@ class SubwordTokenizer(Tokenizer):
 
     def encode(self, piece: bytes) -> np.ndarray:
         content = piece.decode(errors="replace")
-        (encoded,) = self._inner.encode_batch_fast([content], add_special_tokens=False)
+        try:
+            (encoded,) = self._inner.encode_batch_fast([content], add_special_tokens=False)
+        except Exception as error:
+            raise UserError(f"The tokenizer cannot encode this text: {error}.") from None
         return np.array(encoded.ids, np.int32)
 
     def spell(self, token: int, previous: int | None = None) -> bytes:

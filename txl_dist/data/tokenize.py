@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from txl_dist.data.corpus import Tokens
 from txl_dist.data.parallel import ordered_map
-from txl_dist.data.sources import Document, Sources, find_files
+from txl_dist.data.sources import Document, Sources
 from txl_dist.data.spool import Spool
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.data.vocabulary import FixedVocabulary, VocabularyBuilder
@@ -44,13 +44,13 @@ def tokenize(
         spool.append(vocabulary.provisional_ids(scanned), starts)
 
 
-def tokenize_file(path: str, tokenizer: Tokenizer, encoding: str | None = None) -> Tokens:
+def tokenize_sources(sources: Sources, tokenizer: Tokenizer) -> Tokens:
     vocabulary = FixedVocabulary(tokenizer)
     with Spool(vocabulary.dtype) as spool:
-        tokenize(Sources(find_files([path]), encoding), vocabulary, spool, parallel=False)
+        tokenize(sources, vocabulary, spool, parallel=False)
         return spool.mapped()
 
 
-def file_pieces(path: str, tokenizer: Tokenizer, encoding: str | None = None) -> Iterator[bytes]:
-    for document in Sources(find_files([path]), encoding):
-        yield from tokenizer.pieces(document.blocks, document.name, document.encoding)
+def clean_documents(sources: Sources, tokenizer: Tokenizer) -> Iterator[Iterator[bytes]]:
+    """Each document's pieces, as the tokenizer would get them."""
+    return (tokenizer.pieces(one.blocks, one.name, one.encoding) for one in sources)

@@ -1,5 +1,6 @@
 """Text to token ids and back. A tokenizer is saved as JSON beside whatever uses its ids."""
 
+import codecs
 import json
 import re
 import sys
@@ -99,6 +100,11 @@ class ByteTokenizer(Tokenizer):
 
     @classmethod
     def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+        if encoding and codecs.lookup(encoding).name != "utf-8":
+            raise UserError(
+                f"Bytes are kept as they are, so --encoding cannot apply to {name}. "
+                "Convert it, or use a tokenizer that reads text."
+            )
         for number, block in enumerate(blocks):
             if number == 0 and text.looks_wide(block):
                 console.warn(

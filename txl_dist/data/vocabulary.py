@@ -138,9 +138,9 @@ def _most_frequent(
     return kept, table
 
 
-def read_word_list(path: Path, encoding: str | None = None) -> list[str]:
+def read_word_list(path: Path) -> list[str]:
     """One token a line, in id order; whatever follows it on its line is ignored."""
-    lines = text.read_text(path, encoding).rstrip().split("\n")
+    lines = text.read_text(path).rstrip().split("\n")
     # Only ASCII whitespace ends a token: One Billion Word's list may hold the other kinds.
     words = [(line.encode().split() or [b""])[0].decode() for line in lines]
     if "" in words:

@@ -25,7 +25,10 @@ class Decoder:
         lanes, like = self._kept[0].size(1), self._kept[0]
         self._h = like.new_zeros(lanes, 1, self._model.config.d_model)
         self._first_key = like.new_zeros(lanes, 1, dtype=torch.long)
-        self._run: Callable[[], Tensor] = self._captured() if like.is_cuda else self._step
+        self._run: Callable[[], Tensor] = self._step
+        if like.is_cuda:
+            with torch.cuda.device_of(like):
+                self._run = self._captured()
 
     @torch.inference_mode()
     def predict(self, tokens: Tensor) -> Tensor:
@@ -55,7 +58,7 @@ class Decoder:
             self._step()  # libraries set themselves up on first use, which a capture forbids
         torch.cuda.current_stream().wait_stream(side)
         # Other threads, such as NCCL's watchdog, may go on using CUDA meanwhile.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
             result = self._step()
         torch._foreach_copy_(self._kept, before)
 

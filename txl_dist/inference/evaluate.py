@@ -82,7 +82,7 @@ def evaluate(
     interrupted: Callable[[], bool] = lambda: False,
 ) -> Score | None:
     """Scores up to `limit` tokens. The result is None only if a rank was `interrupted`."""
-    group = group or Group()
+    group = group or Group(device=model.device)
     if len(text) < 2:
         raise UserError("The text has fewer than 2 tokens, so there is nothing to score.")
     scored = min(len(text) - 1, limit or len(text))

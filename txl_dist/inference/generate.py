@@ -58,7 +58,7 @@ def generate(
     """Yields the next token of every sample, `tokens` times."""
     assert len(prompt) > 0
     tgt_len, _ = settings.lengths
-    generator = torch.Generator(next(model.parameters()).device)
+    generator = torch.Generator(model.device)
     generator.seed() if sampling.seed is None else generator.manual_seed(sampling.seed)
 
     # Whole segments beyond the model's reach change nothing, so they are not read.

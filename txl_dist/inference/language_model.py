@@ -51,7 +51,11 @@ class LanguageModel:
     def score_lines(self, lines: Iterable[Text]) -> list[LineScore]:
         """Each line on its own, as `txl eval --lines` does."""
         settings, encoded = self.config.resolved_eval(), map(_as_bytes, lines)
-        return list(score_lines(self.model, self.tokenizer, settings, encoded, Group()))
+        return list(
+            score_lines(
+                self.model, self.tokenizer, settings, encoded, Group(device=self.model.device)
+            )
+        )
 
     def generate(self, prompt: Text, tokens: int = 200, sampling: Sampling | None = None) -> str:
         """The continuation, without the prompt."""

@@ -52,7 +52,7 @@ class BaseStream(ABC):
         assert not model.training, "cached keys are valid only without dropout"
         self.model, self.settings, self.lanes = model, settings, lanes
         self.tgt_len, self.mem_len = settings.lengths
-        self.device = next(model.parameters()).device
+        self.device = model.device
         self.forget()
 
     @torch.inference_mode()

@@ -94,7 +94,9 @@ class _Table(Linear):
             return self._losses(h, more, targets)
         # Each part's logits are dropped once used, and computed again for the backward pass.
         parts = [slice(start, start + rows) for start in range(0, len(h), rows)]
-        inputs = [(h[at], None if more is None else more[at], targets[at]) for at in parts]
+        # Sliced one by one: backward goes in reverse order of creation, and until a slice of
+        # `more` has had its turn, its gradient holds on to that of the part's logits.
+        inputs = ((h[at], None if more is None else more[at], targets[at]) for at in parts)
         return torch.cat(
             [
                 checkpoint(self._losses, *part, use_reentrant=False, preserve_rng_state=False)

@@ -61,6 +61,10 @@ class TransformerXL(nn.Module):
         elif not next(self.parameters()).is_meta:
             self._initialise()
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
     def forward(
         self,
         tokens: Tensor,

@@ -1,4 +1,4 @@
-"""Keeps a second job out of a live run folder."""
+"""Keeps a job out of a folder that is another job's, or not a run's at all."""
 
 import errno
 import fcntl
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from txl_dist import console
 from txl_dist.errors import UserError
+from txl_dist.files import MANIFEST
 
 GRACE_S = 3.0  # for a job that is just now dying
 
@@ -21,6 +22,7 @@ def claim(folder: Path) -> Iterator[str]:
 
     Yields the holder's description, which it also writes to the lock file.
     """
+    _refuse_if_foreign(folder)
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
     try:
@@ -37,6 +39,16 @@ def claim(folder: Path) -> Iterator[str]:
 def is_claimed_by(folder: Path, holder: str) -> bool:
     lock = folder / ".lock"
     return lock.is_file() and lock.read_text() == holder
+
+
+def _refuse_if_foreign(folder: Path) -> None:
+    """A run replaces and cuts these files, so they must be a run's own."""
+    is_a_run = (folder / ".lock").exists() or (folder / "checkpoints").exists()
+    for name in (MANIFEST, *(() if is_a_run else ("config.yaml", "metrics.jsonl", "tensorboard"))):
+        if (folder / name).exists():
+            raise UserError(
+                f"{folder} is not a run folder, and has a {name}. Choose another run.dir."
+            )
 
 
 def _lock(descriptor: int, folder: Path) -> None:

@@ -15,6 +15,10 @@ def check_resume(saved: SavedModel, config: Config, corpus: Corpus) -> None:
     fixed += _changes(*({"train.batch_size": c.train.batch_size} for c in (saved.config, config)))
     if saved.training["corpus_fingerprint"] != corpus.fingerprint:
         fixed.append(f"the corpus at {config.data.path} is not the one that it was trained on")
+    if config.run.init_from not in (None, saved.config.run.init_from):
+        fixed.append(f"it did not start from run.init_from={config.run.init_from}")
+    if config.train.steps < (step := saved.training["step"]):
+        fixed.append(f"it is past train.steps={config.train.steps}, at step {step}")
     if fixed:
         raise UserError(
             f"{config.run.dir} cannot be resumed: {'; '.join(fixed)}. Undo that, or choose "

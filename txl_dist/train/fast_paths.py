@@ -23,7 +23,7 @@ def should_compile(config: Config, device: torch.device) -> bool:
         return config.engine.compile
     possible = device.type == "cuda" and has_compiler and bool(importlib.util.find_spec("triton"))
     # The compiler tunes its kernels by timing them, so two starts may round differently.
-    wanted = config.engine.zero_stage < 3 and not config.run.deterministic
+    wanted = config.engine.can_compile and not config.run.deterministic
     return possible and wanted
 
 

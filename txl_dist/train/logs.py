@@ -6,6 +6,7 @@ import os
 import struct
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -82,14 +83,14 @@ def _rewind_metrics(path: Path, step: int) -> dict[str, float]:
     with path.open("a+b") as file:
         file.seek(0)
         for line in file:
-            try:
-                record = json.loads(line)
-                if not line.endswith(b"\n") or record["step"] > step:
-                    break
-            except (ValueError, KeyError, TypeError):
+            if not line.endswith(b"\n"):
                 break
-            if record["step"] == step:
-                values |= record
+            with suppress(ValueError, KeyError, TypeError):  # a line that is not ours stays
+                record = json.loads(line)
+                if record["step"] > step:
+                    break
+                if record["step"] == step:
+                    values |= record
             end += len(line)
         file.truncate(end)
     return values

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from txl_dist import console
+from txl_dist import console, files
 from txl_dist.checkpoint.format import SavedModel
 from txl_dist.checkpoint.store import CheckpointStore, open_model
 from txl_dist.cluster.group import Group
@@ -66,7 +66,7 @@ class RunPlan:
 
 
 def run_folder(config: Config) -> Path:
-    return Path(config.run.dir).expanduser()
+    return files.user_path(config.run.dir)
 
 
 def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> RunPlan:

@@ -26,12 +26,12 @@ class Trainer:
     def __init__(self, plan: RunPlan, group: Group) -> None:
         self.plan, self.config, self.group = plan, plan.config, group
         self.feed, self.profiler = Feed(plan), Profiler(plan, group)
-        group.on_leader(lambda: CheckpointStore(plan.folder).tidy(plan.first_step))
+        self.store = CheckpointStore(plan.folder)
+        group.on_leader(lambda: self.store.tidy(plan.first_step))
         self.state = load_state(plan)
         self.report = Reporter(plan, group)
         # The current step's validation loss, if it has one.
         self.valid_loss = self.report.already_logged.get("valid/loss")
-        self._best_loss = group.on_leader(CheckpointStore(plan.folder).best_loss)
         self._saved_step, self._saved_at = plan.first_step, time.monotonic()
 
     def run(self) -> bool:
@@ -105,9 +105,12 @@ class Trainer:
 
     def validate_if_due(self) -> None:
         """If a stop request cuts it short, the resumed run starts by doing it."""
-        if self.validation_is_due():
-            with self.report.meter.paused():
-                self.valid_loss = validate(self.state, self.plan, self.group, self.report)
+        if not self.validation_is_due():
+            return
+        with self.report.meter.paused():
+            self.valid_loss = loss = validate(self.state, self.plan, self.group, self.report)
+        if self.state.step == self._saved_step and loss is not None and math.isfinite(loss):
+            self.group.on_leader(lambda: self.store.record_loss(self._saved_step, loss))
 
     def save_is_due(self) -> bool:
         # While steps are being skipped, new checkpoints would only push out the good ones.
@@ -124,12 +127,13 @@ class Trainer:
             self.report.sync()
             save_state(self.state, self.plan, self.group, self.valid_loss)
         self._saved_step, self._saved_at = self.state.step, time.monotonic()
-        if self._is_best():
-            self._best_loss = self.valid_loss
 
     def _is_best(self) -> bool:
-        best = math.inf if self._best_loss is None else self._best_loss
-        return self.valid_loss is not None and self.valid_loss < best
+        """Only rank 0 looks, since its wish to save becomes everyone's."""
+        if self.valid_loss is None or not self.group.is_leader:
+            return False
+        best = self.store.best_loss()
+        return self.valid_loss < (math.inf if best is None else best)
 
     def _seed_dropout(self, first_lane: int) -> None:
         seed = derive_seed("dropout", self.config.run.seed, self.state.step, first_lane)

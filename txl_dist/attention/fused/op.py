@@ -78,14 +78,15 @@ def _forward(
     q, k, v, r = _with_dense_rows(q, k, v, r)
     (B, H, T, D), K, outputs = q.shape, k.size(2), _outputs(q, k, keep)
     drop_below, dropout_scale = quantised_rate(dropout)
-    kernels.forward[(B * H * _padded(T) // TILE,)](
-        q, k, v, r, u.contiguous(), v_bias.contiguous(), first_key.contiguous(),
-        first_key if seed is None else seed, *outputs,
-        *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *r.stride()[:2],
-        H, T, K, r.size(1), _padded(T), _padded(K), D**-0.5 / math.log(2),
-        drop_below, dropout_scale,
-        DROPOUT=seed is not None, KEEP=keep, **constants(D),
-    )  # fmt: skip
+    with torch.cuda.device_of(q):  # Triton launches on the current device
+        kernels.forward[(B * H * _padded(T) // TILE,)](
+            q, k, v, r, u.contiguous(), v_bias.contiguous(), first_key.contiguous(),
+            first_key if seed is None else seed, *outputs,
+            *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *r.stride()[:2],
+            H, T, K, r.size(1), _padded(T), _padded(K), D**-0.5 / math.log(2),
+            drop_below, dropout_scale,
+            DROPOUT=seed is not None, KEEP=keep, **constants(D),
+        )  # fmt: skip
     return outputs
 
 
@@ -109,16 +110,18 @@ def _backward(
     d_biases = mean.new_empty(B, H, tiles, 2, options["WIDTH"])
     shift = 2 * TILE - (K - T) % TILE  # column `shift` is distance 0
     d_by_distance = q.new_zeros(H, B * T, shift + K - T + padded[0])
-    kernels.backward_queries[(B * H * tiles,)](
-        k, v, r, first_key, out, d_out, *kept, mean, d_q, d_biases, d_by_distance,
-        *k.stride()[:3], *v.stride()[:3], *r.stride()[:2],
-        B, H, T, K, P, *padded, d_by_distance.size(2), *scales, **options,
-    )  # fmt: skip
+    with torch.cuda.device_of(q):
+        kernels.backward_queries[(B * H * tiles,)](
+            k, v, r, first_key, out, d_out, *kept, mean, d_q, d_biases, d_by_distance,
+            *k.stride()[:3], *v.stride()[:3], *r.stride()[:2],
+            B, H, T, K, P, *padded, d_by_distance.size(2), *scales, **options,
+        )  # fmt: skip
     q_content, q_position = ((q.transpose(1, 2) + b).to(q.dtype).contiguous() for b in (u, v_bias))
-    kernels.backward_keys[(B * H * padded[1] // TILE,)](
-        q_content, v, first_key, d_out, *kept, mean, d_k, d_v,
-        *v.stride()[:3], H, T, K, *padded, *scales, **options,
-    )  # fmt: skip
+    with torch.cuda.device_of(q):
+        kernels.backward_keys[(B * H * padded[1] // TILE,)](
+            q_content, v, first_key, d_out, *kept, mean, d_k, d_v,
+            *v.stride()[:3], H, T, K, *padded, *scales, **options,
+        )  # fmt: skip
 
     # One product sums over lanes and queries, in a fixed order.
     used = min(P, K)

@@ -107,7 +107,7 @@ def _hugging_face_settings(weights: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{weights} is a Hugging Face checkpoint, and needs its {path}.")
     try:
-        stated = dict(json.loads(read_text(path, mend="Save it as UTF-8.")))
+        stated = dict(json.loads(read_text(path)))
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is not a JSON object: {error}.") from None
     # The library leaves out of the file some values that equal its defaults.

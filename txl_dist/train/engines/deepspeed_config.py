@@ -22,7 +22,7 @@ _RESERVED = {
 
 def read_extras(path: Path) -> dict[str, Any]:
     try:
-        extras = json.loads(read_text(path, mend="Save it as UTF-8."))
+        extras = json.loads(read_text(path))
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(extras, dict):
@@ -84,6 +84,8 @@ def _defaults(setup: EngineSetup, parameters: int) -> dict[str, Any]:
         "fp16.loss_scale_window": LOSS_SCALE_WINDOW,
         "fp16.hysteresis": 1,
         "zero_optimization.overlap_comm": setup.device.type == "cuda",  # with the backward pass
+        # The layers share one compiled graph, which assumes that all are aligned as the first is.
+        "zero_optimization.parameter_alignment": True,
         "zero_optimization.reduce_bucket_size": bucket,
         "zero_optimization.allgather_bucket_size": LARGEST_BUCKET,
     }

@@ -39,6 +39,7 @@ def _initialize(objective: Objective, setup: EngineSetup) -> tuple[Any, torch.op
     # CPU spends a minute compiling a shared-memory op that gloo can do without.
     deepspeed.ops.__compatible_ops__ = {}
     os.environ["LOCAL_RANK"] = str(setup.device.index or 0)  # DeepSpeed's choice of device
+    os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)  # it would insist that the two agree
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
 
     parameters = list(objective.parameters())
