@@ -1,0 +1,64 @@
+"""Folders written by earlier format versions. They must open for good, so never rewrite them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.ranks import train
+from tests.support.samples import logged
+from txl_dist import Corpus, files
+from txl_dist.checkpoint.format import MODEL
+from txl_dist.data.corpus import CORPUS
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(params=sorted(path.name for path in HERE.glob("v*")))
+def frozen(request):
+    return HERE / request.param, json.loads((HERE / request.param / "expected.json").read_text())
+
+
+def test_the_current_versions_have_examples():
+    found = {
+        tuple(json.loads(path.read_text())[key] for key in ("format", "version"))
+        for path in HERE.glob("v*/*/manifest.json")
+    }
+    assert {(CORPUS.name, CORPUS.version), (MODEL.name, MODEL.version)} <= found
+
+
+def test_each_kind_of_corpus_opens(frozen):
+    folder, expected = frozen
+    for kind, known in expected["corpora"].items():
+        corpus = Corpus(folder / f"corpus-{kind}")
+        assert [len(corpus.split(name)) for name in ("train", "valid", "test")] == known["tokens"]
+        assert corpus.split("train").read(0, 24).tolist() == known["ids"]
+        assert corpus.tokenizer.encode(known["text"].encode()).tolist() == known["ids"]
+
+
+@pytest.mark.parametrize("model", ["checkpoint", "export"])
+def test_a_model_gives_its_recorded_score(model, frozen, txl):
+    folder, expected = frozen
+    report = json.loads(
+        txl("eval", folder / model, "--data", folder / "corpus-word", "--json").ok().out
+    )
+    assert report["loss"] == pytest.approx(expected["valid_loss"]["6"], abs=1e-5)
+
+
+def test_a_checkpoint_continues_its_recorded_curve(frozen, tmp_path):
+    folder, expected = frozen
+    checkpoint = shutil.copytree(folder / "checkpoint", tmp_path / "checkpoints/step-00000006")
+    places = [f"data.path={folder / 'corpus-word'}", f"run.dir={tmp_path}"]
+    train(1, [str(checkpoint / "config.yaml"), *places, "train.stop_at=null"]).ok()
+    for tag in ("train", "valid"):
+        curve = {str(step): loss for step, loss in logged(tmp_path, f"{tag}/loss").items()}
+        assert curve == pytest.approx(expected[f"{tag}_loss"], abs=1e-4)
+
+
+def test_a_newer_version_gets_a_clear_message(frozen, txl, words, tmp_path):
+    for name in ("export", "run/checkpoints/step-00000006"):
+        newer = shutil.copytree(frozen[0] / "checkpoint", tmp_path / name)
+        files.Format(MODEL.name, MODEL.version + 1).write(newer, {"anything": "else"})
+    txl("eval", tmp_path / "export").refused("format version", "Upgrade")
+    train(1, [f"data.path={words}", f"run.dir={tmp_path}/run"]).refused("Upgrade")
