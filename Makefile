@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo study test lint docs check-install
+.PHONY: install demo study test test-gpu lint docs check-install
 
 install: $(VENV)/.installed
 
@@ -12,7 +12,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
+# A CUDA build of torch brings the Triton that it needs, so that one cannot be pinned.
 $(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,test-mpi]'
 	touch $@
 
@@ -25,6 +27,9 @@ study: install
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(TESTS)
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/pytest -m gpu $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

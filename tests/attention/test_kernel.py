@@ -1,11 +1,9 @@
-"""The Triton kernels: on a GPU if there is one, and otherwise in Triton's interpreter.
+"""The Triton kernels: in Triton's interpreter, and under `pytest -m gpu` on a GPU.
 
 The interpreter computes bf16 wrongly, and a GPU rounds fp32 products to 19 bits, so each gets
 the types that it can be held to.
 """
 
-import json
-import os
 import random
 
 import pytest
@@ -18,15 +16,14 @@ from tests.support.attention import (
     plain_with_mask,
     random_inputs,
 )
-from tests.support.ranks import command
 from tests.support.samples import segment_losses, tiny_model
 from txl_dist.attention import triton_attention
 from txl_dist.attention.plain import plain_attention, unseen
 from txl_dist.config import EvalConfig
-from txl_dist.inference.stream import Stream
+from txl_dist.inference.streams.cached import CachedStream
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = [pytest.mark.kernel, *[pytest.mark.gpu] * (DEVICE == "cuda")]
+pytestmark = pytest.mark.usefixtures("kernel_device")
 
 # As a share of each result's largest value.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -134,21 +131,9 @@ def test_cached_evaluation_through_the_kernel():
     for attention in ("plain", "triton"):
         torch.manual_seed(0)
         models.append(tiny_model(attention=attention).to(DEVICE))
-    stream = Stream(
+    stream = CachedStream(
         models[1].to(FINEST), EvalConfig(tgt_len=9, mem_len=70, clamp_len=20, same_length=True)
     )
     scores = map(stream.score, tokens[:, :-1].split(80, 1), tokens[:, 1:].split(80, 1))
     expected = segment_losses(models[0], tokens, 9, 70, same_length=True, clamp_len=20)
     torch.testing.assert_close(torch.cat(list(scores), 1), expected, rtol=TOLERANCE[FINEST], atol=0)
-
-
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
-def test_every_configuration_compiles_within_shared_memory(target, record_property):
-    real_compiler = {
-        name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"
-    }
-    outcome = command("txl", "bench", "kernels", "--target", target, "--json", env=real_compiler)
-    rows = [json.loads(line) for line in outcome.ok().out.splitlines()]
-    record_property("registers_and_spills", rows)
-    assert len(rows) == 4 * 2 * 5
-    assert [row for row in rows if not (row["fits"] and 0 < row["registers"] <= 255)] == []

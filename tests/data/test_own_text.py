@@ -18,7 +18,7 @@ import webdataset
 
 from tests.support.ranks import wait_until
 from tests.support.samples import prose
-from txl_dist.data import parallel, sources, tokenize
+from txl_dist.data import archives, json_records, parallel, sources, tokenize
 from txl_dist.data import tokenizers as own_tokenizers
 from txl_dist.data.corpus import Corpus
 from txl_dist.data.subwords import SubwordTokenizer
@@ -89,7 +89,7 @@ def documents(corpus):
 
 @pytest.mark.parametrize("tokenizer", ["char", "word", "bpe"])
 def test_every_form_gives_the_clean_files_tokens(tokenizer, prepare, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "BLOCK_BYTES", 7)  # so that characters and CRLFs are cut in two
+    monkeypatch.setattr(archives, "BLOCK_BYTES", 7)  # so that characters and CRLFs are cut in two
     monkeypatch.setattr(own_tokenizers, "PIECE_CHARS", 30)
     clean = write(tmp_path / "clean.txt", TEXT)
     expected = prepare(clean, "--tokenizer", tokenizer, "--valid", clean)
@@ -179,8 +179,8 @@ def test_json_lines_and_webdataset_shards(prepare, tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_sources(name, content, mention, txl, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "ALWAYS_ALLOWED_BYTES", 20_000)
-    monkeypatch.setattr(sources, "LONGEST_RECORD", 1000)
+    monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 20_000)
+    monkeypatch.setattr(json_records, "LONGEST_RECORD", 1000)
     monkeypatch.setattr(own_tokenizers, "LONGEST_WORD", 1000 if name == "a.txt" else 10**7)
     path = write(tmp_path / name, content)
     txl("prepare", path, "--tokenizer", "word", "--out", tmp_path / "out").refused(path, mention)

@@ -7,8 +7,8 @@ import webdataset
 
 from txl_dist import files
 from txl_dist.config import DataConfig
+from txl_dist.data import archives, prepare
 from txl_dist.data import corpus as corpus_module
-from txl_dist.data import prepare, sources
 from txl_dist.data.corpus import CORPUS, Corpus
 from txl_dist.data.locate import open_corpus
 from txl_dist.errors import DamagedError, UserError
@@ -18,7 +18,7 @@ from txl_dist.errors import DamagedError, UserError
 def small_shards(monkeypatch):
     monkeypatch.setattr(prepare, "CHUNK_TOKENS", 50)
     monkeypatch.setattr(prepare, "CHUNKS_PER_SHARD", 3)
-    monkeypatch.setattr(sources, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(archives, "BLOCK_BYTES", 16)
 
 
 @pytest.fixture

@@ -15,9 +15,10 @@ from txl_dist.cluster.group import join
 from txl_dist.cluster.identity import who_am_i
 from txl_dist.config import EvalConfig
 from txl_dist.data.corpus import ArrayTokens
-from txl_dist.inference import stream
 from txl_dist.inference.evaluate import evaluate
-from txl_dist.inference.stream import Stream
+from txl_dist.inference.streams import base
+from txl_dist.inference.streams import cached as cached_module
+from txl_dist.inference.streams.cached import CachedStream
 
 close = partial(torch.testing.assert_close, rtol=0, atol=1e-5, check_dtype=False)
 
@@ -51,8 +52,9 @@ def test_any_chunks_give_the_training_scores(attention, settings, cuts, largest_
     tokens = torch.randint(50, (2, 201))
     inputs, targets = (t.tensor_split(sorted(cuts), 1) for t in (tokens[:, :-1], tokens[:, 1:]))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stream, "CHUNK", largest_chunk)
-        cached = Stream(model, settings, lanes=2)
+        for module in (base, cached_module):
+            patch.setattr(module, "CHUNK", largest_chunk)
+        cached = CachedStream(model, settings, lanes=2)
         scores = torch.cat(list(map(cached.score, inputs, targets)), dim=1)
     close(scores, training_losses(model, tokens, settings))
 
@@ -104,7 +106,7 @@ def test_ten_times_the_text_needs_no_more_memory():
         tracemalloc.stop()
     assert peaks[1] < peaks[0] + 36_000  # not even a byte for each further token
 
-    cached, sizes = Stream(model, settings), []
+    cached, sizes = CachedStream(model, settings), []
     for _ in range(5):
         cached.read(torch.zeros(1, 1000, dtype=torch.long))
         sizes.append([cache._buffer.shape for cache in cached._caches])

@@ -9,7 +9,7 @@ from txl_dist.attention.plain import probabilities
 from txl_dist.config import CompressConfig, EvalConfig
 from txl_dist.data.corpus import ArrayTokens
 from txl_dist.inference.evaluate import evaluate
-from txl_dist.inference.other_streams import open_stream
+from txl_dist.inference.streams import open_stream
 from txl_dist.model.positions import relative_positions
 
 KINDS = [(function, "attention") for function in ("conv", "dilated", "most_used", "mean", "max")]

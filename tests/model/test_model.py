@@ -108,7 +108,9 @@ def test_only_the_lanes_with_non_finite_memory_are_emptied():
     assert not cleared.rows[0][0].any() and torch.equal(cleared.rows[1][1], memory.rows[1][1])
 
 
-@pytest.mark.parametrize(("preset", "gigaflops"), [("enwik8_12l", 0.338), ("enwik8_24l", 2.23)])
+@pytest.mark.parametrize(
+    ("preset", "gigaflops"), [("enwik8_12l", 0.338), ("enwik8_24l", 2.23), ("lm1b_24l", 4.78)]
+)
 def test_useful_flops_of_the_presets(preset, gigaflops):
     config = load_config(preset)
     counted = training_flops_per_token(config)

@@ -14,8 +14,9 @@ from txl_dist.cluster.identity import free_port
 
 TIMEOUT_S = 240
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
+# CUDA does not survive a fork.
+_context = multiprocessing.get_context("spawn" if "TXL_TEST_GPU" in os.environ else "forkserver")
+multiprocessing.set_forkserver_preload(
     [
         "txl_dist.train.run",
         "txl_dist.train.engines.deepspeed_engine",

@@ -11,16 +11,16 @@ from tests.support.ranks import train
 from tests.support.samples import logged, segment_losses, tiny_model, tiny_run
 from txl_dist.bench.activations import activation_bytes
 from txl_dist.config import EvalConfig
-from txl_dist.inference.decoder import Decoder
-from txl_dist.inference.stream import Stream
+from txl_dist.inference.streams.cached import CachedStream
+from txl_dist.inference.streams.decoder import Decoder
 from txl_dist.model import adaptive
 from txl_dist.train import engines
 
 
-@pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=pytest.mark.kernel)])
-def test_all_layers_and_steps_share_one_unbroken_graph(attention):
+@pytest.mark.parametrize("attention", ["sdpa", "triton"])
+def test_all_layers_and_steps_share_one_unbroken_graph(attention, kernel_device):
     torch.compiler.reset()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = kernel_device
     model = tiny_model(attention=attention, dropout=0.1, dropatt=0.1, n_layer=3).to(device).train()
     counter = CompileCounterWithBackend("aot_eager")
     for layer in model.layers:
@@ -103,13 +103,13 @@ def test_a_memory_as_long_as_the_segment_is_not_copied():
         {"mem_len": 0, "tgt_len": 1},
     ],
 )
-def test_the_fixed_shape_decoder_predicts_as_the_stream_does(window, read_before):
+def test_the_fixed_shape_decoder_predicts_as_the_stream_does(window, read_before, device):
     """On a GPU, this is the CUDA graph."""
-    model = tiny_model(cutoffs=(20,)).to("cuda" if torch.cuda.is_available() else "cpu")
+    model = tiny_model(cutoffs=(20,)).to(device)
     settings = EvalConfig(**{"tgt_len": 4, "mem_len": 6} | window)
     stream, twin, tokens = (
-        Stream(model, settings, 2),
-        Stream(model, settings, 2),
+        CachedStream(model, settings, 2),
+        CachedStream(model, settings, 2),
         torch.randint(50, (2, 45)),
     )
     for token in tokens[:, :read_before, None].unbind(1):
@@ -125,6 +125,5 @@ def test_the_profiler_window(words, tmp_path):
     assert sum(event["name"].startswith("Optimizer.step") for event in events) == 2
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_asking_for_the_kernel_on_a_cpu(txl, words, tmp_path):
     txl("train", *tiny_run(words, tmp_path, "model.attention=triton", "--dry-run")).refused("GPU")

@@ -10,11 +10,18 @@ from functools import partial
 import pytest
 
 from tests.support import faults, samples
-from tests.support.ranks import command, start_training, steps_logged, train, wait_for_step
+from tests.support.ranks import (
+    command,
+    start_training,
+    steps_logged,
+    train,
+    wait_for_step,
+    wait_until,
+)
 from tests.support.samples import assert_same_run, logged, saved_weights, tiny_run
 from txl_dist.checkpoint.store import open_model
 from txl_dist.data import prepare
-from txl_dist.inference.stream import BaseStream
+from txl_dist.inference.streams import Stream
 
 ENDLESS = ["train.steps=1000000", "checkpoint.every=0"]
 
@@ -29,9 +36,18 @@ def test_a_signal_to_one_rank_makes_all_save_and_leave(name, rank, words, tmp_pa
     assert open_model(tmp_path).training["step"] == steps_logged(tmp_path)
 
 
+def test_a_save_on_request_does_not_stop_the_run(words, tmp_path):
+    with start_training(2, tiny_run(words, tmp_path, *ENDLESS)):
+        wait_for_step(tmp_path, 2)
+        (tmp_path / "save-now").touch()
+        wait_until(lambda: any(tmp_path.glob("checkpoints/step-*")), "the save")
+        wait_for_step(tmp_path, steps_logged(tmp_path) + 3)
+    assert len(list(tmp_path.glob("checkpoints/*"))) == 1 and not (tmp_path / "save-now").exists()
+
+
 def signal_during_validation():
-    read = BaseStream.read
-    BaseStream.read = lambda *arguments: (os.kill(os.getpid(), signal.SIGTERM), read(*arguments))[1]
+    read = Stream.read
+    Stream.read = lambda *arguments: (os.kill(os.getpid(), signal.SIGTERM), read(*arguments))[1]
 
 
 def test_validation_cut_short_by_a_signal_is_done_on_resume(words, tmp_path):

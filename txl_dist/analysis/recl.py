@@ -9,8 +9,7 @@ import torch
 from txl_dist.data.corpus import Tokens
 from txl_dist.errors import UserError
 from txl_dist.inference.language_model import LanguageModel
-from txl_dist.inference.other_streams import open_stream
-from txl_dist.inference.stream import reach
+from txl_dist.inference.streams import open_stream, reach
 
 FRACTIONS = (0.1, 0.5, 1.0)
 LEAST_GAIN = 0.01

@@ -7,10 +7,9 @@ from txl_dist.bench.activations import activation_bytes
 from txl_dist.bench.worker import Workload
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config
-from txl_dist.inference.decoder import decoder_for
 from txl_dist.inference.frozen import frozen_model, inference_attention
-from txl_dist.inference.other_streams import open_stream
-from txl_dist.inference.stream import CHUNK, BaseStream
+from txl_dist.inference.streams import CHUNK, Stream, open_stream
+from txl_dist.inference.streams.decoder import decoder_for
 from txl_dist.model import Memory, TransformerXL
 from txl_dist.model.precision import DTYPES, resolve_precision
 from txl_dist.train.engines import compile_layers, create_engine
@@ -87,7 +86,7 @@ def _frozen(config: Config, group: Group) -> TransformerXL:
     return frozen_model(config, weights, group.device, inference_attention(config, group))
 
 
-def _full_stream(config: Config, group: Group) -> BaseStream:
+def _full_stream(config: Config, group: Group) -> Stream:
     settings = config.resolved_eval()
     stream = open_stream(_frozen(config, group), settings)
     stream.read(random_tokens(config, 1, settings.mem_len or 1))

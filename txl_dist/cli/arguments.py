@@ -58,7 +58,8 @@ def add_reading(parser: argparse._ActionsContainer) -> None:
 
 
 def sources_for(path: str, args: argparse.Namespace) -> "Sources":
-    from txl_dist.data.sources import Sources, find_files
+    from txl_dist.data.finding import find_files
+    from txl_dist.data.sources import Sources
 
     return Sources(find_files([path]), args.encoding, args.text_field)
 

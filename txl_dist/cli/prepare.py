@@ -106,8 +106,9 @@ def _benchmark(args: argparse.Namespace) -> "Corpus":
 def _own_text(args: argparse.Namespace) -> "Corpus":
     from txl_dist.data import vocabulary
     from txl_dist.data.corpus import CORPUS
+    from txl_dist.data.finding import find_files
     from txl_dist.data.prepare import HELD_OUT_SHARE, prepare
-    from txl_dist.data.sources import Sources, find_files
+    from txl_dist.data.sources import Sources
     from txl_dist.data.subwords import train_subwords
     from txl_dist.data.tokenizers import ByteTokenizer
 

@@ -1,49 +1,24 @@
-"""Finds the documents in what a user names: files, folders, globs, archives and JSON Lines."""
+"""Reads the documents in files: plain, compressed, in archives, or as JSON Lines."""
 
-import bz2
-import glob
-import gzip
 import io
-import json
-import lzma
-import os
 import re
 import tarfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, Self
+from typing import IO
 
 from txl_dist import console, text
+from txl_dist.data import json_records
+from txl_dist.data.archives import ExpansionLimit, Rewound, StrictHeader, decompressor_for, reading
+from txl_dist.data.finding import is_hidden
 from txl_dist.errors import UserError
 
-BLOCK_BYTES = 1 << 20
-# Text shrinks 3 to 10 times. A file may expand this much, or to 64 MiB if that is more.
-MAX_EXPANSION, ALWAYS_ALLOWED_BYTES = 250, 1 << 26
-LONGEST_RECORD = 1 << 28  # characters in one line of JSON Lines
 DEEPEST_NESTING = 4
 
-_DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
-    (b"\x1f\x8b\x08",): gzip.open,
-    (b"\xfd7zXZ\0",): lzma.open,
-    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.open,
-}
 _COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz")
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-# What the archive libraries raise for damaged, encrypted or unsupported content.
-_ARCHIVE_ERRORS = (
-    EOFError,
-    OSError,
-    NotImplementedError,
-    RuntimeError,
-    zlib.error,
-    lzma.LZMAError,
-    tarfile.TarError,
-    zipfile.BadZipFile,
-)
 
 
 @dataclass(frozen=True)
@@ -53,93 +28,6 @@ class Document:
     name: str
     blocks: Iterable[bytes]
     encoding: str | None = None
-
-
-def find_files(sources: Sequence[str | Path]) -> list[Path]:
-    """In the order given; within a folder or a glob, by name and without hidden files."""
-    found: list[Path] = []
-    for source in map(os.path.expanduser, map(str, sources)):
-        is_name = os.path.exists(source)  # noqa: PTH110 (Path.exists raises on an overlong name)
-        matches = [source] if is_name else sorted(glob.glob(source, recursive=True))  # noqa: PTH207
-        # With ** a glob matches both a folder and the files in it.
-        paths = dict.fromkeys(path for match in matches for path in _files_under(Path(match)))
-        if not paths:
-            raise UserError(f"There is no file {'in ' * is_name}{source}.")
-        found += paths
-    return found
-
-
-def _files_under(path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    if path.resolve() in above:  # a link that leads back up
-        return []
-    visible = (child for child in sorted(path.iterdir()) if not is_hidden([child.name]))
-    found = (_files_under(child, (*above, path.resolve())) for child in visible)
-    return [file for files in found for file in files if file.is_file()]
-
-
-def is_hidden(parts: Sequence[str]) -> bool:
-    return any(part == "__MACOSX" or (part[0] == "." and part != "..") for part in parts)
-
-
-class ExpansionLimit:
-    """Counts what comes out of one file, and refuses it once that is implausibly much."""
-
-    def __init__(self, path: Path, ratio: int = MAX_EXPANSION) -> None:
-        self._path, self._ratio, self._used = path, ratio, 0
-        size = path.stat().st_size if path.is_file() else float("inf")  # a pipe has none
-        self._allowed = max(size * ratio, ALWAYS_ALLOWED_BYTES)
-
-    def spend(self, amount: int) -> None:
-        self._used += amount
-        if self._used > self._allowed:
-            raise UserError(
-                f"{self._path} expands to over {self._ratio} times its size. "
-                "If it really is text, unpack it first."
-            )
-
-    def blocks(self, stream: IO[bytes], name: str) -> Iterator[bytes]:
-        with reading(name):
-            while block := stream.read(BLOCK_BYTES):
-                self.spend(len(block))
-                yield block
-
-
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except _ARCHIVE_ERRORS as error:
-        raise UserError(f"{name} cannot be read: {error}.") from None
-
-
-class _StrictHeader(tarfile.TarInfo):
-    """`tarfile` takes a missing or damaged header for the archive's end."""
-
-    @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
-        try:
-            return super().fromtarfile(tar)
-        except tarfile.HeaderError as error:
-            if str(error) == "end of file header":
-                raise
-            raise tarfile.ReadError(f"it is cut short or damaged ({error})") from None
-
-
-class _Rewound(io.RawIOBase):
-    """A stream with its first bytes put back, since a pipe or a tar's member cannot seek."""
-
-    def __init__(self, start: bytes, rest: IO[bytes]) -> None:
-        self._start, self._rest = io.BytesIO(start), rest
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._start.read(len(buffer)) or self._rest.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
 
 
 @dataclass(frozen=True)
@@ -155,17 +43,12 @@ class Sources:
         with console.progress(self.label, sum(path.stat().st_size for path in self.paths)) as bar:
             for path in self.paths:
                 with path.open("rb") as file:
-                    before, size = bar.done, path.stat().st_size
-
-                    def watched(blocks: Iterable[bytes], before: int = before) -> Iterator[bytes]:
-                        for block in blocks:
-                            if file.seekable():
-                                bar.advance(before + file.tell() - bar.done)
-                            yield block
-
+                    done = bar.done
                     for found in self._open(file, str(path), ExpansionLimit(path), depth=0):
-                        yield Document(found.name, watched(found.blocks), found.encoding)
-                    bar.advance(before + size - bar.done)
+                        yield replace(
+                            found, blocks=_showing_progress(found.blocks, file, bar, done)
+                        )
+                    bar.advance(done + path.stat().st_size - bar.done)
 
     def _open(
         self, stream: IO[bytes], name: str, limit: ExpansionLimit, depth: int
@@ -175,9 +58,8 @@ class Sources:
             raise UserError(f"{name} is archives within archives, {depth} deep. Unpack it first.")
         with reading(name):
             start = stream.read(512)
-            whole = io.BufferedReader(_Rewound(start, stream))
-            decompress = next((f for m, f in _DECOMPRESSORS.items() if start.startswith(m)), None)
-            if decompress:
+            whole = io.BufferedReader(Rewound(start, stream))
+            if decompress := decompressor_for(start):
                 yield from self._open(decompress(whole), name, limit, depth + 1)
             elif start.startswith((b"PK\3\4", b"PK\5\6")):
                 yield from self._zip(stream, name, limit, depth)
@@ -186,7 +68,11 @@ class Sources:
             elif start.startswith((b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf\x27\x1c", b"PAR1\x15")):
                 raise UserError(f"{name} is a zstd, 7z or Parquet file. Unpack it first.")
             elif self._is_json(name, start):
-                yield from self._records(limit.blocks(whole, name), name)
+                lines = text.decode(limit.blocks(whole, name), name, self.encoding)
+                for where, content in json_records.texts_of_lines(
+                    lines, name, self.text_field or "text"
+                ):
+                    yield Document(where, [content])
             else:
                 yield Document(name, limit.blocks(whole, name), self.encoding)
 
@@ -206,7 +92,7 @@ class Sources:
         field = self.text_field
         wanted = (f".{field}", ".json") if field else (".txt", ".text")
         found, others = 0, set()
-        with tarfile.open(fileobj=file, mode="r|", tarinfo=_StrictHeader) as tar:
+        with tarfile.open(fileobj=file, mode="r|", tarinfo=StrictHeader) as tar:
             for member in tar:
                 stream = tar.extractfile(member) if member.isfile() else None
                 if stream is None or is_hidden(PurePosixPath(member.name).parts):
@@ -241,34 +127,9 @@ class Sources:
         # C4 and others name their JSON Lines ".json".
         return _suffix(name) == ".json" and re.match(rb'\{[^\n]*"text" ?:', start) is not None
 
-    def _field_of(self, content: bytes, name: str) -> Iterator[Document]:
-        try:
-            record = json.loads(content)
-            if isinstance(record, dict) and isinstance(value := record.get(self.text_field), str):
-                yield Document(name, [value.encode()])
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{name} is not valid JSON: {error}.") from None
-
-    def _records(self, blocks: Iterable[bytes], name: str) -> Iterator[Document]:
-        field = self.text_field or "text"
-        for number, line in enumerate(_lines(text.decode(blocks, name, self.encoding), name), 1):
-            if not line.strip():
-                continue
-            where = f"{name}, line {number:,}"
-            try:
-                record = json.loads(line.removeprefix("\ufeff"))
-                content = record.get(field) if isinstance(record, dict) else None
-                encoded = content.encode() if isinstance(content, str) else None
-            except (ValueError, RecursionError) as error:
-                raise UserError(f"{where} is not one valid JSON object: {error}.") from None
-            if encoded is None:
-                fields = record.items() if isinstance(record, dict) else ()
-                keys = [key for key, value in fields if isinstance(value, str)][:9]
-                raise UserError(
-                    f"{where} has no text in a field '{field}'. Those with text are {keys}: "
-                    "name one with --text-field, or mend the record."
-                )
-            yield Document(where, [encoded])
+    def _field_of(self, record: bytes, name: str) -> Iterator[Document]:
+        if value := json_records.text_fields(record, name).get(self.text_field or ""):
+            yield Document(name, [json_records.as_utf8(value, name)])
 
 
 def _suffix(name: str) -> str:
@@ -277,14 +138,10 @@ def _suffix(name: str) -> str:
     return suffixes[-1] if suffixes else ""
 
 
-def _lines(blocks: Iterable[str], name: str) -> Iterator[str]:
-    held: list[str] = []
+def _showing_progress(
+    blocks: Iterable[bytes], file: IO[bytes], bar: console.Progress, done: int
+) -> Iterator[bytes]:
     for block in blocks:
-        first, *others = block.split("\n")
-        held.append(first)
-        if sum(map(len, held)) > LONGEST_RECORD:
-            raise UserError(f"{name} has a line of over {LONGEST_RECORD:,} characters. Split it.")
-        for other in others:
-            yield "".join(held)
-            held = [other]
-    yield "".join(held)
+        if file.seekable():
+            bar.advance(done + file.tell() - bar.done)
+        yield block

@@ -30,7 +30,7 @@ class SubwordTokenizer(Tokenizer):
     kind, metric = "bpe", "ppl"
 
     def __init__(self, definition: dict[str, Any]) -> None:
-        self._definition = definition | {"truncation": None, "padding": None}
+        self._definition: dict[str, Any] = definition | {"truncation": None, "padding": None}
         self._inner = tokenizers.Tokenizer.from_str(json.dumps(self._definition))
 
     @classmethod

@@ -19,8 +19,7 @@ from txl_dist.cluster.group import Group
 from txl_dist.config import EvalConfig
 from txl_dist.data.corpus import Tokens
 from txl_dist.errors import UserError
-from txl_dist.inference.other_streams import needs_whole_segments, open_stream
-from txl_dist.inference.stream import CHUNK, reach
+from txl_dist.inference.streams import CHUNK, needs_whole_segments, open_stream, reach
 from txl_dist.model import TransformerXL
 
 LANES_AT_ONCE = 16

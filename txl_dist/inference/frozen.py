@@ -8,7 +8,7 @@ from torch import Tensor
 from txl_dist.attention.choose import Trial, choose_attention, refuse_if_unavailable
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config
-from txl_dist.inference.stream import CHUNK
+from txl_dist.inference.streams import CHUNK
 from txl_dist.model import TransformerXL
 from txl_dist.model.precision import DTYPES, resolve_precision
 

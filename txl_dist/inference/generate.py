@@ -11,9 +11,8 @@ from torch import Tensor
 from txl_dist.config import EvalConfig
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.errors import RunError, UserError
-from txl_dist.inference.decoder import decoder_for
-from txl_dist.inference.other_streams import open_stream
-from txl_dist.inference.stream import CHUNK, reach
+from txl_dist.inference.streams import CHUNK, open_stream, reach
+from txl_dist.inference.streams.decoder import decoder_for
 from txl_dist.model import TransformerXL
 
 

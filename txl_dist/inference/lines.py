@@ -12,8 +12,7 @@ from txl_dist.cluster.group import Group
 from txl_dist.config import EvalConfig
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.inference.evaluate import batching
-from txl_dist.inference.other_streams import open_stream
-from txl_dist.inference.stream import BaseStream
+from txl_dist.inference.streams import Stream, open_stream
 from txl_dist.model import TransformerXL
 
 
@@ -53,7 +52,7 @@ def score_lines(
 
 
 def _score_batch(
-    stream: BaseStream, tokenizer: Tokenizer, lines: list[bytes], step: int
+    stream: Stream, tokenizer: Tokenizer, lines: list[bytes], step: int
 ) -> list[LineScore]:
     rows = [
         torch.from_numpy(

@@ -45,10 +45,8 @@ def train(config: Config, group: Group, deepspeed_extras: dict[str, Any] | None 
 
 
 def _summarise(trainer: Trainer) -> None:
-    step, steps, folder = trainer.state.step, trainer.config.train.steps, trainer.plan.folder
-    console.result(f"Trained {step:,} of {steps:,} steps; saved in {folder}")
-    if trainer.valid_loss is not None:
-        console.result(
-            f"Validation: {trainer.report.phrase(trainer.valid_loss)}{trainer.plan.corpus.caveat}"
-        )
-    console.result(f"To see the curves: tensorboard --logdir {shlex.quote(str(folder))}")
+    state, plan = trainer.state, trainer.plan
+    console.result(f"Trained {state.step:,} of {plan.config.train.steps:,} steps, in {plan.folder}")
+    if state.valid_loss is not None:
+        console.result(f"Validation: {trainer.report.phrase(state.valid_loss)}{plan.corpus.caveat}")
+    console.result(f"To see the curves: tensorboard --logdir {shlex.quote(str(plan.folder))}")

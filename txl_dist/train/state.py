@@ -26,6 +26,7 @@ class TrainState:
     engine: Engine
     memories: list[Memory]  # one for each of this rank's micro-batches
     average: WeightAverage
+    valid_loss: float | None = None  # if this very step has been validated
 
 
 def load_state(plan: RunPlan) -> TrainState:
@@ -60,9 +61,9 @@ def load_state(plan: RunPlan) -> TrainState:
     )
 
 
-def save_state(state: TrainState, plan: RunPlan, group: Group, valid_loss: float | None) -> None:
+def save_state(state: TrainState, plan: RunPlan, group: Group) -> None:
     """Tensors are gathered one at a time, and each is written by one rank."""
-    store = CheckpointStore(plan.folder)
+    store, valid_loss = CheckpointStore(plan.folder), state.valid_loss
     writer_of = _share_out(parameter_shapes(plan.config), group.size)
     training = {
         "step": state.step,

@@ -1,13 +1,11 @@
 """The training loop."""
 
 import math
-import time
 
 import torch
 
 from txl_dist import console
 from txl_dist.checkpoint.format import WEIGHTS
-from txl_dist.checkpoint.store import CheckpointStore
 from txl_dist.cluster.group import Group, Wishes
 from txl_dist.cluster.stop import STOP
 from txl_dist.data.lanes import derive_seed
@@ -17,8 +15,9 @@ from txl_dist.train.feed import Feed
 from txl_dist.train.plan import RunPlan
 from txl_dist.train.profiler import Profiler
 from txl_dist.train.report import Reporter
+from txl_dist.train.saver import Saver
 from txl_dist.train.schedule import is_averaging, learning_rate
-from txl_dist.train.state import load_state, save_state
+from txl_dist.train.state import load_state
 from txl_dist.train.validation import validate
 
 
@@ -26,20 +25,17 @@ class Trainer:
     def __init__(self, plan: RunPlan, group: Group) -> None:
         self.plan, self.config, self.group = plan, plan.config, group
         self.feed, self.profiler = Feed(plan), Profiler(plan, group)
-        self.store = CheckpointStore(plan.folder)
-        group.on_leader(lambda: self.store.tidy(plan.first_step))
-        self.state = load_state(plan)
+        self.saver, self.state = Saver(plan, group), load_state(plan)
         self.report = Reporter(plan, group)
-        # The current step's validation loss, if it has one.
-        self.valid_loss = self.report.already_logged.get("valid/loss")
-        self._saved_step, self._saved_at = plan.first_step, time.monotonic()
+        self.state.valid_loss = self.report.already_logged.get("valid/loss")
 
     def run(self) -> bool:
         """Trains to the last step, or to a stop request. Returns whether all work is done."""
         state, last_step = self.state, self.plan.last_step
         with console.progress("step", last_step, state.step) as bar, self.profiler:
             while True:
-                self.validate_if_due()
+                if self.validation_is_due():
+                    self.validate()
                 wishes, batches = self.agree_on_next_step()
                 if wishes.save or wishes.stop:
                     self.save()
@@ -54,7 +50,7 @@ class Trainer:
             with self.group.together() as wishes:
                 if self.has_just_updated():  # otherwise a save would lose the pending gradients
                     wishes.stop = self.state.step >= self.plan.last_step or STOP.reason is not None
-                    wishes.save = self.save_is_due()
+                    wishes.save = self.saver.is_due(self.state)
                 with self.report.meter.waiting_for_data():
                     batches = [] if wishes.stop else self.feed.batches(self.state.step)
         except TxlError:
@@ -66,7 +62,7 @@ class Trainer:
     def train_step(self, batches: list[MicroBatch]) -> str | None:
         """Returns a note for the progress bar if the step was logged."""
         state, engine, losses = self.state, self.state.engine, []
-        state.step, self.valid_loss = state.step + 1, None
+        state.step, state.valid_loss = state.step + 1, None
         update = self.plan.update_of(state.step)
         weight, updates = 1 / (len(batches) * len(update)), state.step == update[-1]
         for i, (lanes, batch) in enumerate(zip(self.plan.micro_batches, batches, strict=True)):
@@ -93,47 +89,24 @@ class Trainer:
         step = self.state.step
         return step in (self.plan.first_step, self.plan.update_of(step)[-1])
 
-    def comes_round(self, every: int) -> bool:
-        """Whether something done `every` so many steps falls due with the update just made."""
-        update = self.plan.update_of(self.state.step)
-        return every > 0 and self.has_just_updated() and any(step % every == 0 for step in update)
-
     def validation_is_due(self) -> bool:
         step, every = self.state.step, self.config.eval.every
-        at_the_end = every > 0 and step == self.config.train.steps
-        return step > 0 and (self.comes_round(every) or at_the_end) and self.valid_loss is None
-
-    def validate_if_due(self) -> None:
-        """If a stop request cuts it short, the resumed run starts by doing it."""
-        if not self.validation_is_due():
-            return
-        with self.report.meter.paused():
-            self.valid_loss = loss = validate(self.state, self.plan, self.group, self.report)
-        if self.state.step == self._saved_step and loss is not None and math.isfinite(loss):
-            self.group.on_leader(lambda: self.store.record_loss(self._saved_step, loss))
-
-    def save_is_due(self) -> bool:
-        # While steps are being skipped, new checkpoints would only push out the good ones.
-        if self.state.engine.counters.skipped_in_a_row:
+        if not (step and every and self.has_just_updated()) or self.state.valid_loss is not None:
             return False
-        every, minutes = self.config.checkpoint.every, self.config.checkpoint.every_minutes
-        by_time = 0 < minutes * 60 <= time.monotonic() - self._saved_at
-        return self.comes_round(every) or by_time or self._is_best()
+        return step == self.config.train.steps or any(
+            n % every == 0 for n in self.plan.update_of(step)
+        )
+
+    def validate(self) -> None:
+        """If a stop request cuts it short, the resumed run starts by doing it."""
+        with self.report.meter.paused():
+            self.state.valid_loss = validate(self.state, self.plan, self.group, self.report)
+            self.saver.note_validation(self.state)
 
     def save(self) -> None:
-        if self.state.step == self._saved_step:
-            return
         with self.report.meter.paused():
             self.report.sync()
-            save_state(self.state, self.plan, self.group, self.valid_loss)
-        self._saved_step, self._saved_at = self.state.step, time.monotonic()
-
-    def _is_best(self) -> bool:
-        """Only rank 0 looks, since its wish to save becomes everyone's."""
-        if self.valid_loss is None or not self.group.is_leader:
-            return False
-        best = self.store.best_loss()
-        return self.valid_loss < (math.inf if best is None else best)
+            self.saver.save(self.state)
 
     def _seed_dropout(self, first_lane: int) -> None:
         seed = derive_seed("dropout", self.config.run.seed, self.state.step, first_lane)
@@ -146,9 +119,10 @@ class Trainer:
         state.memories = [memory.without_non_finite() for memory in state.memories]
         in_a_row = state.engine.counters.skipped_in_a_row
         if in_a_row >= self.config.train.max_skipped_steps:
-            kept = f"the checkpoint of step {self._saved_step:,} is kept"
+            saved = self.saver.saved_step
+            kept = f"the checkpoint of step {saved:,} is kept" if saved else "nothing was saved"
             raise RunError(
                 f"The run has diverged: the {in_a_row} steps up to step {state.step:,} all had "
-                f"non-finite gradients, and {kept if self._saved_step else 'nothing was saved'}. "
+                f"non-finite gradients, and {kept}. "
                 "Try a lower optim.lr or more optim.warmup_steps."
             )

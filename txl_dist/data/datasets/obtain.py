@@ -8,9 +8,10 @@ from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
 from txl_dist import console, files
+from txl_dist.data.archives import ExpansionLimit, reading
 from txl_dist.data.datasets.catalog import Dataset, Download, Part
 from txl_dist.data.download import download
-from txl_dist.data.sources import ExpansionLimit, is_hidden, reading
+from txl_dist.data.finding import is_hidden
 from txl_dist.errors import UserError
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")

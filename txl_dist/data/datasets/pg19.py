@@ -10,9 +10,9 @@ from typing import Any
 from urllib.parse import urlencode
 
 from txl_dist import console
+from txl_dist.data.archives import ExpansionLimit
 from txl_dist.data.datasets.obtain import Copy, members
 from txl_dist.data.download import Checksum, download, fetch
-from txl_dist.data.sources import ExpansionLimit
 from txl_dist.errors import RunError, UserError
 
 HOST, BUCKET = "https://storage.googleapis.com", "deepmind-gutenberg"

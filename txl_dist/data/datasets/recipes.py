@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from txl_dist import console, files
+from txl_dist.data.archives import BLOCK_BYTES
 from txl_dist.data.corpus import CORPUS, Corpus
 from txl_dist.data.datasets import pg19
 from txl_dist.data.datasets.catalog import CATALOG
 from txl_dist.data.datasets.obtain import Copy, download_dataset, find_copy
 from txl_dist.data.prepare import held_out_size, prepare
-from txl_dist.data.sources import BLOCK_BYTES, Document, Sources
+from txl_dist.data.sources import Document, Sources
 from txl_dist.data.subwords import train_subwords
 from txl_dist.data.tokenizers import ByteTokenizer, Tokenizer, WordTokenizer
 from txl_dist.data.vocabulary import (

@@ -5,33 +5,15 @@ work never changes, so here each row is projected once. `tgt_len`, `mem_len` and
 then only decide each token's first visible key, and text can be fed in chunks of any size.
 """
 
-import math
-import sys
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from txl_dist.config import EvalConfig
+from txl_dist.inference.streams.base import CHUNK, Stream
 from txl_dist.model import TransformerXL
 from txl_dist.model.layer import Keys, Layer
 from txl_dist.model.ops import send
 from txl_dist.model.positions import relative_positions
-
-CHUNK = 1024  # the most tokens of a lane that are computed at once
-
-
-def reach(model: TransformerXL, settings: EvalConfig) -> int:
-    """How many tokens before a segment can affect it, rounded up to whole segments."""
-    tgt_len, mem_len = settings.lengths
-    if settings.sliding:
-        return tgt_len
-    if settings.cmem_len and model.compress.function == "most_used":
-        return sys.maxsize  # which rows stay depends on those that stayed before
-    compressed = (settings.cmem_len or 0) * model.compress.rate
-    segments = math.ceil(mem_len / tgt_len) + math.ceil(compressed / tgt_len)
-    return model.config.n_layer * segments * tgt_len
 
 
 @torch.inference_mode()
@@ -43,51 +25,6 @@ def positions_for(model: TransformerXL, window: int, clamp_len: int | None) -> l
         # Taking the same row from all changes no softmax, and leaves clamped distances with none.
         table = table - table[0]
     return [layer.project_positions(table.to(like)).contiguous() for layer in model.layers]
-
-
-class BaseStream(ABC):
-    """Some lanes of text, read in step. Tokens are given in host memory."""
-
-    def __init__(self, model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> None:
-        assert not model.training, "cached keys are valid only without dropout"
-        self.model, self.settings, self.lanes = model, settings, lanes
-        self.tgt_len, self.mem_len = settings.lengths
-        self.device = model.device
-        self.forget()
-
-    @torch.inference_mode()
-    def forget(self) -> None:
-        """Starts every lane afresh."""
-        self._forget()
-
-    @torch.inference_mode()
-    def read(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor:
-        """The last layer's output [B, T, d_model] for each lane's next tokens [B, T].
-
-        Attention does not go back past a token that `starts` marks.
-        """
-        starts = torch.zeros_like(tokens, dtype=torch.bool) if starts is None else starts
-        chunks = self._chunks(tokens.size(1))
-        return torch.cat([self._read_chunk(tokens[:, at], starts[:, at]) for at in chunks], dim=1)
-
-    @torch.inference_mode()
-    def score(self, tokens: Tensor, targets: Tensor, starts: Tensor | None = None) -> Tensor:
-        """Reads the tokens, and gives each target's negative log-likelihood [B, T]."""
-        return self.model.softmax(self.read(tokens, starts), targets)
-
-    @torch.inference_mode()
-    def predict(self, tokens: Tensor) -> Tensor:
-        """Reads the tokens, and gives the next one's log-probabilities [B, vocab_size]."""
-        return self.model.softmax.log_probabilities(self.read(tokens)[:, -1])
-
-    def _chunks(self, length: int) -> Iterator[slice]:
-        return (slice(start, start + CHUNK) for start in range(0, length, CHUNK))
-
-    @abstractmethod
-    def _forget(self) -> None: ...
-
-    @abstractmethod
-    def _read_chunk(self, tokens: Tensor, starts: Tensor) -> Tensor: ...
 
 
 class _Cache:
@@ -111,7 +48,7 @@ class _Cache:
         return self._buffer[:, :, :, max(self._end - rows, 0) : self._end]
 
 
-class Stream(BaseStream):
+class CachedStream(Stream):
     def __init__(self, model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> None:
         tgt_len, mem_len = settings.lengths
         self.window = mem_len + (0 if settings.same_length else tgt_len)  # the most keys seen

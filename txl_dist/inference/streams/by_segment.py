@@ -1,4 +1,4 @@
-"""Streams for models that the plain cache does not serve, and the choice among them all."""
+"""Streams that must stop at every segment's end: for compression, and for absolute positions."""
 
 from collections.abc import Iterator
 
@@ -7,27 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from txl_dist.config import EvalConfig
-from txl_dist.inference.stream import CHUNK, BaseStream, Stream, positions_for
+from txl_dist.inference.streams.base import Stream
+from txl_dist.inference.streams.cached import positions_for
 from txl_dist.model import TransformerXL
 from txl_dist.model.layer import Keys
 from txl_dist.model.ops import send
 from txl_dist.model.transformer import usage_of
 
 
-def open_stream(model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> BaseStream:
-    if settings.sliding:
-        return SlidingStream(model, settings, lanes)
-    if model.config.has_absolute_positions:
-        return SegmentStream(model, settings, lanes)
-    return (CompressiveStream if settings.cmem_len else Stream)(model, settings, lanes)
-
-
-def needs_whole_segments(model: TransformerXL, settings: EvalConfig) -> bool:
-    """Whether a score depends on where its chunk ends, so that lanes cannot be padded."""
-    return model.config.has_absolute_positions and not settings.sliding
-
-
-class _BySegment(BaseStream):
+class _BySegment(Stream):
     """Carries a `Memory` from segment to segment, as training does."""
 
     def _forget(self) -> None:
@@ -114,25 +102,3 @@ class SegmentStream(_BySegment):
         if self._tokens.size(1) == self.tgt_len:
             self._memory, self._tokens, self._starts = memory, tokens[:, :0], starts[:, :0]
         return h[:, -tokens.size(1) :]
-
-
-class SlidingStream(BaseStream):
-    """The vanilla Transformer's evaluation: each token gets a window of its own, with no memory."""
-
-    def _forget(self) -> None:
-        self._tokens = torch.zeros(self.lanes, self.tgt_len - 1, dtype=torch.long)
-        self._starts, self._is_new = self._tokens.bool(), True
-
-    def _chunks(self, length: int) -> Iterator[slice]:
-        size = max(4 * CHUNK // (self.lanes * self.tgt_len), 1)
-        return (slice(start, start + size) for start in range(0, length, size))
-
-    def _read_chunk(self, tokens: Tensor, starts: Tensor) -> Tensor:
-        count = tokens.size(1)
-        tokens, starts = torch.cat([self._tokens, tokens], 1), torch.cat([self._starts, starts], 1)
-        starts[:, self.tgt_len - 1] |= self._is_new  # hides the padding before the text
-        self._tokens, self._starts, self._is_new = tokens[:, count:], starts[:, count:], False
-        tokens, starts = (x.unfold(1, self.tgt_len, 1).flatten(0, 1) for x in (tokens, starts))
-        nothing = self.model.empty_memory(len(tokens), 0, 0)
-        h, _, _ = self.model.encode(tokens, nothing, starts, clamp_len=self.settings.clamp_len)
-        return h[:, -1].unflatten(0, (self.lanes, count))

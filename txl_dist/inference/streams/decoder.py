@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from txl_dist.inference.stream import BaseStream, Stream
+from txl_dist.inference.streams.base import Stream
+from txl_dist.inference.streams.cached import CachedStream
 from txl_dist.model.layer import Keys
 
 
@@ -17,7 +18,7 @@ class Decoder:
     """Goes on from a stream, which it then replaces, one token at a time."""
 
     @torch.inference_mode()
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: CachedStream) -> None:
         self._stream, self._model = stream, stream.model
         self._position, rows = stream.position, stream.window - 1
         # Padded at the old end, where no query looks.
@@ -32,7 +33,7 @@ class Decoder:
 
     @torch.inference_mode()
     def predict(self, tokens: Tensor) -> Tensor:
-        """As `Stream.predict`, for [B, 1]. The next call may overwrite the result."""
+        """As `CachedStream.predict`, for [B, 1]. The next call may overwrite the result."""
         first = self._stream.first_visible(torch.tensor([self._position]))
         self._first_key.copy_(first - (self._position - self._kept[0].size(3)))
         self._h.copy_(self._model.embedding(tokens, self._h.device))
@@ -69,8 +70,10 @@ class Decoder:
         return replay
 
 
-def decoder_for(stream: BaseStream) -> BaseStream | Decoder:
+def decoder_for(stream: Stream) -> Stream | Decoder:
     """A CPU gains nothing from fixed shapes, and would pay for the copies."""
     return (
-        Decoder(stream) if isinstance(stream, Stream) and stream.device.type == "cuda" else stream
+        Decoder(stream)
+        if isinstance(stream, CachedStream) and stream.device.type == "cuda"
+        else stream
     )

@@ -1,0 +1,100 @@
+"""Reads compressed files and archives as streams, and refuses damaged or implausible ones."""
+
+import bz2
+import gzip
+import io
+import lzma
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, Self
+
+from txl_dist.errors import UserError
+
+BLOCK_BYTES = 1 << 20
+# Text shrinks 3 to 10 times. A file may expand this much, or to 64 MiB if that is more.
+MAX_EXPANSION, ALWAYS_ALLOWED_BYTES = 250, 1 << 26
+_DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
+    (b"\x1f\x8b\x08",): gzip.open,
+    (b"\xfd7zXZ\0",): lzma.open,
+    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.open,
+}
+# What the archive libraries raise for damaged, encrypted or unsupported content.
+_ARCHIVE_ERRORS = (
+    EOFError,
+    OSError,
+    NotImplementedError,
+    RuntimeError,
+    zlib.error,
+    lzma.LZMAError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+)
+
+
+class ExpansionLimit:
+    """Counts what comes out of one file, and refuses it once that is implausibly much."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._used = path, 0
+        size = path.stat().st_size if path.is_file() else float("inf")  # a pipe has none
+        self._allowed = max(size * MAX_EXPANSION, ALWAYS_ALLOWED_BYTES)
+
+    def spend(self, amount: int) -> None:
+        self._used += amount
+        if self._used > self._allowed:
+            raise UserError(
+                f"{self._path} expands to over {MAX_EXPANSION} times its size. "
+                "If it really is text, unpack it first."
+            )
+
+    def blocks(self, stream: IO[bytes], name: str) -> Iterator[bytes]:
+        with reading(name):
+            while block := stream.read(BLOCK_BYTES):
+                self.spend(len(block))
+                yield block
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _ARCHIVE_ERRORS as error:
+        raise UserError(f"{name} cannot be read: {error}.") from None
+
+
+class StrictHeader(tarfile.TarInfo):
+    """`tarfile` takes a missing or damaged header for the archive's end."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            if str(error) == "end of file header":
+                raise
+            raise tarfile.ReadError(f"it is cut short or damaged ({error})") from None
+
+
+class Rewound(io.RawIOBase):
+    """A stream with its first bytes put back, since a pipe or a tar's member cannot seek."""
+
+    def __init__(self, start: bytes, rest: IO[bytes]) -> None:
+        self._start, self._rest = io.BytesIO(start), rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._start.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def decompressor_for(start: bytes) -> Callable[[IO[bytes]], Any] | None:
+    return next(
+        (opener for marks, opener in _DECOMPRESSORS.items() if start.startswith(marks)), None
+    )

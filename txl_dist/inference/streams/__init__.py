@@ -1,0 +1,38 @@
+"""A stream reads lanes of text with frozen weights. `open_stream` picks the right kind."""
+
+import math
+import sys
+
+from txl_dist.config import EvalConfig
+from txl_dist.inference.streams.base import CHUNK, Stream
+from txl_dist.inference.streams.by_segment import CompressiveStream, SegmentStream
+from txl_dist.inference.streams.cached import CachedStream
+from txl_dist.inference.streams.sliding import SlidingStream
+from txl_dist.model import TransformerXL
+
+__all__ = ["CHUNK", "Stream", "needs_whole_segments", "open_stream", "reach"]
+
+
+def open_stream(model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> Stream:
+    if settings.sliding:
+        return SlidingStream(model, settings, lanes)
+    if model.config.has_absolute_positions:
+        return SegmentStream(model, settings, lanes)
+    return (CompressiveStream if settings.cmem_len else CachedStream)(model, settings, lanes)
+
+
+def needs_whole_segments(model: TransformerXL, settings: EvalConfig) -> bool:
+    """Whether a score depends on where its chunk ends, so that lanes cannot be padded."""
+    return model.config.has_absolute_positions and not settings.sliding
+
+
+def reach(model: TransformerXL, settings: EvalConfig) -> int:
+    """How many tokens before a segment can affect it, rounded up to whole segments."""
+    tgt_len, mem_len = settings.lengths
+    if settings.sliding:
+        return tgt_len
+    if settings.cmem_len and model.compress.function == "most_used":
+        return sys.maxsize  # which rows stay depends on those that stayed before
+    compressed = (settings.cmem_len or 0) * model.compress.rate
+    segments = math.ceil(mem_len / tgt_len) + math.ceil(compressed / tgt_len)
+    return model.config.n_layer * segments * tgt_len
