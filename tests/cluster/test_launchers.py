@@ -8,10 +8,10 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support.ranks import command, steps_logged, train, wait_for_step, wait_until
+from tests.support.ranks import command, free_port, steps_logged, train, wait_for_step, wait_until
 from tests.support.samples import ROOT, assert_same_run, logged, tiny_run
 from txl_dist.checkpoint.store import open_model
-from txl_dist.cluster.identity import Identity, discover, free_port
+from txl_dist.cluster.identity import Identity, discover
 from txl_dist.errors import UserError
 
 SCRIPT = ROOT / "launch" / "train.py"

@@ -1,16 +1,18 @@
 """Real ranks that meet on loopback. They fork from one import of torch, which saves seconds."""
 
+import itertools
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from txl_dist.cli import main
-from txl_dist.cluster.identity import free_port
 
 TIMEOUT_S = 240
 
@@ -27,6 +29,16 @@ multiprocessing.set_forkserver_preload(
         "pytest",
     ]
 )
+
+
+# Below the ports that the system hands out, and apart for each of pytest's workers.
+_ports = itertools.count(10_000 + 2000 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]))
+
+
+def free_port():
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port := next(_ports))):
+            return port
 
 
 @dataclass

@@ -10,9 +10,8 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.support.ranks import command, wait_until
+from tests.support.ranks import command, free_port, wait_until
 from tests.support.samples import ROOT
-from txl_dist.cluster.identity import free_port
 
 CONF = """\
 ClusterName=test

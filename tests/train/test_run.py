@@ -7,9 +7,8 @@ import os
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support.ranks import command, train
+from tests.support.ranks import command, free_port, train
 from tests.support.samples import ROOT, logged, tiny_run
-from txl_dist.cluster.identity import free_port
 from txl_dist.config import load_config
 
 TAGS = """train/loss train/ppl valid/loss valid/ppl optim/lr optim/grad_norm optim/loss_scale

@@ -103,12 +103,14 @@ def _from_mpi(env: Mapping[str, str]) -> Identity:
         )
     node = world.Split_type(MPI.COMM_TYPE_SHARED)
     host = LOOPBACK if node.size == world.size else socket.gethostname()
-    address, port = world.bcast((env.get("MASTER_ADDR", host), env.get("MASTER_PORT", free_port())))
+    address, port = world.bcast(
+        (env.get("MASTER_ADDR", host), env.get("MASTER_PORT", _free_port()))
+    )
     identity = Identity("mpi", world.rank, world.size, node.rank, address, int(port))
     MPI.Finalize()  # from here on the ranks speak through torch
     return identity
 
 
-def free_port() -> int:
+def _free_port() -> int:
     with socket.create_server((LOOPBACK, 0)) as probe:
         return probe.getsockname()[1]
