@@ -103,9 +103,8 @@ def _from_mpi(env: Mapping[str, str]) -> Identity:
         )
     node = world.Split_type(MPI.COMM_TYPE_SHARED)
     host = LOOPBACK if node.size == world.size else socket.gethostname()
-    address, port = world.bcast(
-        (env.get("MASTER_ADDR", host), env.get("MASTER_PORT", _free_port()))
-    )
+    proposal = (env.get("MASTER_ADDR", host), env.get("MASTER_PORT") or _free_port())
+    address, port = world.bcast(proposal)
     identity = Identity("mpi", world.rank, world.size, node.rank, address, int(port))
     MPI.Finalize()  # from here on the ranks speak through torch
     return identity
