@@ -74,6 +74,11 @@ def _tiles(first_key: Tensor, heads: int, keys: int) -> Iterator[_Tile]:
             yield _Tile(slice(head, head + group), slice(start, stop), seen, too_early)
 
 
+def _dots(queries: Tensor, keys: Tensor) -> Tensor:
+    # For the single query of decoding, this way round spares BLAS repacking every key.
+    return (keys @ queries.mT).mT if queries.size(-2) == 1 else queries @ keys.mT
+
+
 def _forward(
     q_content: Tensor,
     q_position: Tensor,
@@ -89,10 +94,10 @@ def _forward(
     side = min(T, QUERIES_PER_TILE)
     later = q_content.new_full((side, side), -torch.inf).triu_(1)
     for heads, queries, keys, too_early in _tiles(first_key, H, k.size(2)):
-        scores = q_content[heads, :, queries] @ k[heads, :, keys].mT
+        scores = _dots(q_content[heads, :, queries], k[heads, :, keys])
         h, _, t, n = scores.shape
         near = min(n, r.size(1))
-        by_distance = q_position[heads, :, queries].flatten(1, 2) @ r[heads, -near:].mT
+        by_distance = _dots(q_position[heads, :, queries].flatten(1, 2), r[heads, -near:])
         strides = (B * t * near, t * near, near - 1, 1)
         scores[..., -near:] += by_distance.as_strided((h, B, t, near), strides, t - 1)
         scores[..., -t:] += later[:t, :t]
