@@ -20,7 +20,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 demo: install
 	$(BIN)/deepspeed launch/train.py
-	$(BIN)/txl generate runs/demo --prompt 'def ' --tokens 300 --temperature 0.7
+	$(BIN)/txl generate runs/demo --prompt 'class ' --tokens 300 --temperature 0.8 --seed 1
 
 study: install
 	launch/study.sh

@@ -74,7 +74,7 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
         print_json(report)
     else:
         for name, value in report.items():
-            console.result(f"{name:<14}{_readable(value)}")
+            console.result(f"{name:<18}{_readable(value)}")
 
 
 def _score_lines(args: argparse.Namespace, model: "LanguageModel", group: "Group") -> None:
