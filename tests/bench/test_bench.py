@@ -46,7 +46,7 @@ def test_an_unknown_task(txl):
 
 
 def test_scaling_on_two_ranks():
-    arguments = ["bench", "--config", "demo", "--rounds", "1", "--json", *TINY]
+    arguments = ["--local_rank=0", "bench", "--config", "demo", "--rounds", "1", "--json", *TINY]
     row = json.loads(on_ranks(2, main, arguments).ok().out)
     assert row["ranks"] == 2 and 0 <= row["communication_share"] < 1
     assert row["efficiency"] == pytest.approx(

@@ -52,6 +52,8 @@ def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] in ("-h", "--help"):
         console.result(_overview())
         return 0
+    if argv[0].startswith("--local_rank=") and len(argv) > 1:  # from `deepspeed --module`
+        argv = argv[1:]
     name, *arguments = argv
     if name not in COMMANDS:
         raise UserError(f"There is no command '{name}'. {did_you_mean(name, COMMANDS)}")
