@@ -114,7 +114,7 @@ def test_only_the_lanes_with_non_finite_memory_are_emptied():
 def test_useful_flops_of_the_presets(preset, gigaflops):
     config = load_config(preset)
     counted = training_flops_per_token(config)
-    # Those figures include the projection of positions, shared among 8 lanes.
+    # Counted independently, to three digits; the projection of positions may be in them.
     assert counted / 1e9 == pytest.approx(gigaflops, rel=0.02)
 
 

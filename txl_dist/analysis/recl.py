@@ -1,4 +1,4 @@
-"""Relative effective context length (Dai et al. 2019, appendix A). docs/analysis.md defines it."""
+"""Relative effective context length (Dai et al. 2019). docs/analysis.md defines it."""
 
 import math
 from collections.abc import Sequence
