@@ -2,6 +2,7 @@ import itertools
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 # Before torch loads: tests run side by side, and exact comparisons need one order of summation.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -85,7 +86,8 @@ def txl(capsys):
     def run(*arguments):
         capsys.readouterr()
         try:
-            status = main(list(map(str, arguments)))
+            with mock.patch.dict(os.environ):  # a command sets variables for its own process
+                status = main(list(map(str, arguments)))
         except SystemExit as exit:
             status = exit.code
         return Outcome([status], *capsys.readouterr())

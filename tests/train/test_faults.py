@@ -8,6 +8,7 @@ import signal
 from functools import partial
 
 import pytest
+import torch
 
 from tests.support import faults, samples
 from tests.support.ranks import (
@@ -64,6 +65,17 @@ def test_a_dead_or_frozen_rank_ends_the_job(name, victim, words, tmp_path):
         wait_for_step(tmp_path, 2)
         job.signal(victim, getattr(signal, name))
         job.wait([1 - victim]).refused("lost contact", status=1)
+
+
+def rank_1_dies_while_connecting():
+    if os.environ["RANK"] == "1":
+        torch.distributed.init_process_group = lambda *arguments, **options: os._exit(9)
+
+
+def test_a_rank_that_dies_while_connecting_leaves_none_waiting(words, tmp_path):
+    arguments = tiny_run(words, tmp_path, "run.timeout_s=5")
+    with start_training(2, arguments, rank_1_dies_while_connecting) as job:
+        job.wait([0]).refused("could not meet", status=1)
 
 
 def test_a_second_job_is_refused_until_the_first_is_killed(words, tmp_path):

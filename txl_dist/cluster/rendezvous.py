@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+import threading
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from txl_dist import console
 from txl_dist.cluster.identity import Identity
 from txl_dist.errors import RunError
 
@@ -29,6 +31,10 @@ def choose_device(identity: Identity) -> torch.device:
 
 def start_process_group(identity: Identity, device: torch.device, timeout: timedelta) -> Any:
     """Returns a second group for host memory, if there are other ranks."""
+    # If a peer fails halfway through connecting, gloo would wait as long as for a collective.
+    deadline = threading.Timer(2 * timeout.total_seconds(), _give_up, [identity])
+    deadline.daemon = True
+    deadline.start()
     try:
         if interface := _interface_towards(identity.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -40,11 +46,22 @@ def start_process_group(identity: Identity, device: torch.device, timeout: timed
         )
         return dist.new_group(backend="gloo", timeout=PATIENCE) if identity.size > 1 else None
     except (OSError, RuntimeError) as error:
-        raise RunError(
-            f"Rank {identity.rank} could not meet the others at {identity.address}:{identity.port} "
-            f"({str(error).splitlines()[0]}). Check that all ranks started and can reach that "
-            "address, that no other job uses the port, and that GLOO_SOCKET_IFNAME is right."
-        ) from None
+        raise RunError(_could_not_meet(identity, str(error).partition("\n")[0])) from None
+    finally:
+        deadline.cancel()
+
+
+def _could_not_meet(identity: Identity, reason: str) -> str:
+    return (
+        f"Rank {identity.rank} could not meet the others at {identity.address}:{identity.port} "
+        f"({reason}). Check that all ranks started and can reach that address, that no other job "
+        "uses the port, and that GLOO_SOCKET_IFNAME is right."
+    )
+
+
+def _give_up(identity: Identity) -> None:
+    console.say(f"error: {_could_not_meet(identity, 'it timed out')}", even_if_muted=True)
+    os._exit(1)
 
 
 def share_cores(ranks_on_these_cores: int) -> None:
