@@ -22,9 +22,15 @@ ENDLESS = "train.steps=1000000"
 
 
 @pytest.fixture(scope="module")
-def slurm():
+def cluster():
     with private_slurm() as cluster:
         yield cluster
+
+
+@pytest.fixture
+def slurm(cluster):
+    yield cluster
+    cluster.print_logs()  # pytest shows them if the test failed
 
 
 def test_the_job_survives_its_time_limit_and_preemption(slurm, words, tmp_path):
@@ -44,14 +50,15 @@ def test_the_job_survives_its_time_limit_and_preemption(slurm, words, tmp_path):
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # so the warning is now due
     first = expect_requeue(1, "SIGUSR1")
 
-    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
+    slurm.skip_requeue_delay(job)
     wait_for_step(folder, first + 3)
     slurm("sbatch", "--partition=urgent", "--nodes=2", "--wrap=true")
     second = expect_requeue(2, "SIGTERM")
 
     config.write_text(f"train: {{stop_at: {second + 3}}}")
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
-    wait_until(lambda: slurm.show(job, "JobState") == "COMPLETED", "the job's end")
+    slurm.skip_requeue_delay(job)
+    assert slurm.wait_while_running(job) == "COMPLETED"
     assert f"Resuming from step {second:,}" in slurm.output(job)
     train(2, [str(config), *tiny_run(words, tmp_path / "straight", ENDLESS)]).ok()
     assert_same_run(folder, tmp_path / "straight")

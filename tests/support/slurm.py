@@ -62,6 +62,16 @@ class Slurm:
     def output(self, job):
         return (self.folder / f"slurm-{job}.out").read_text()
 
+    def skip_requeue_delay(self, job):
+        # A launch in the very second in which the requeue revoked the job's credential is refused.
+        time.sleep(1.1)
+        self("scontrol", "update", f"JobId={job}", "StartTime=now")
+        wait_until(lambda: self.show(job, "JobState") != "PENDING", f"job {job} to start again")
+
+    def print_logs(self):
+        for log in sorted([*self.folder.glob("*.out"), *self.folder.glob("*.log")]):
+            print(f"--- {log.name}", *log.read_text().splitlines()[-30:], sep="\n")
+
     def wait_while_running(self, job):
         """Returns the job's state once it has ended or is queued again."""
 
