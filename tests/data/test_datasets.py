@@ -1,11 +1,13 @@
 """The benchmarks. Their hosts are never contacted: a local server or a folder stands in."""
 
 import base64
+import gzip
 import hashlib
 import io
 import json
 import math
 import shutil
+import tarfile
 import zipfile
 from collections import Counter
 from dataclasses import replace
@@ -156,6 +158,25 @@ def test_pg19_by_its_listing_and_per_word(site, txl, tmp_path):
     report = json.loads(txl("eval", tmp_path / "run", "--split", "test", "--json").ok().out)
     words = len(prose(99, 3).split())
     assert report["word_ppl"] == pytest.approx(math.exp(report["loss"] * report["tokens"] / words))
+
+
+@pytest.mark.parametrize("damage", ["cut between members", "wrong checksum"])
+def test_a_damaged_archive_is_refused_even_where_any_copy_is_accepted(damage, txl, tmp_path):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as tar:
+        for name in ("test/1.txt", "validation/2.txt", "train/3.txt", "train/4.txt"):
+            member, last_member_at = tarfile.TarInfo(name), buffer.tell()
+            member.size = len(TEXT)
+            tar.addfile(member, io.BytesIO(TEXT))
+    packed, whole = tmp_path / "pg19.tar", gzip.compress(buffer.getvalue())
+    damaged = {
+        "cut between members": buffer.getvalue()[:last_member_at],
+        "wrong checksum": whole[:-8] + bytes(4) + whole[-4:],
+    }
+    arguments = ["prepare", "pg19", "--from", packed, ACCEPT, "--out", tmp_path / "out"]
+    packed.write_bytes(damaged[damage])
+    txl(*arguments).refused(packed, "cannot be read")
+    packed.write_bytes(whole)
+    txl(*arguments).ok()
 
 
 def test_options_that_do_not_apply(txl, tmp_path):

@@ -9,14 +9,16 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any, Self
 
+from txl_dist.data.finding import is_hidden
 from txl_dist.errors import UserError
 
 BLOCK_BYTES = 1 << 20
 # Text shrinks 3 to 10 times. A file may expand this much, or to 64 MiB if that is more.
 MAX_EXPANSION, ALWAYS_ALLOWED_BYTES = 250, 1 << 26
+ZIP_MARKS = (b"PK\3\4", b"PK\5\6")
 _DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
     (b"\x1f\x8b\x08",): gzip.open,
     (b"\xfd7zXZ\0",): lzma.open,
@@ -57,6 +59,14 @@ class ExpansionLimit:
                 self.spend(len(block))
                 yield block
 
+    def copy(self, stream: IO[bytes], path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(self.blocks(stream, str(self._path)))
+
+    def skip(self, stream: IO[bytes], name: str) -> None:
+        for _ in self.blocks(stream, name):
+            pass
+
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
@@ -66,7 +76,7 @@ def reading(name: str) -> Iterator[None]:
         raise UserError(f"{name} cannot be read: {error}.") from None
 
 
-class StrictHeader(tarfile.TarInfo):
+class _StrictHeader(tarfile.TarInfo):
     """`tarfile` takes a missing or damaged header for the archive's end."""
 
     @classmethod
@@ -98,3 +108,38 @@ def decompressor_for(start: bytes) -> Callable[[IO[bytes]], Any] | None:
     return next(
         (opener for marks, opener in _DECOMPRESSORS.items() if start.startswith(marks)), None
     )
+
+
+def zip_members(file: IO[bytes]) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
+    """The visible files, by name."""
+    with zipfile.ZipFile(file) as archive:
+        for member in sorted(archive.infolist(), key=lambda m: PurePosixPath(m.filename)):
+            path = PurePosixPath(member.filename)
+            if not member.is_dir() and not is_hidden(path.parts):
+                with archive.open(member) as stream:
+                    yield path, stream
+
+
+def tar_members(
+    file: IO[bytes], name: str, limit: ExpansionLimit
+) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
+    """The regular, visible files, in the archive's order."""
+    with tarfile.open(fileobj=file, mode="r|", tarinfo=_StrictHeader) as tar:
+        for member in tar:
+            path = PurePosixPath(member.name)
+            if member.isfile() and (stream := tar.extractfile(member)):
+                if not is_hidden(path.parts):
+                    yield path, stream
+                limit.skip(stream, name)  # what is passed over expands too
+    limit.skip(file, name)  # a compressor checks its sum only at the very end
+
+
+def members(archive: Path, limit: ExpansionLimit) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
+    """Those of a zip, or of a tar that may be compressed."""
+    with archive.open("rb") as file, reading(str(archive)):
+        start = file.peek(512)
+        if start.startswith(ZIP_MARKS):
+            yield from zip_members(file)
+        else:
+            decompress = decompressor_for(start)
+            yield from tar_members(decompress(file) if decompress else file, str(archive), limit)

@@ -2,17 +2,14 @@
 
 import io
 import re
-import tarfile
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from txl_dist import console, text
-from txl_dist.data import json_records
-from txl_dist.data.archives import ExpansionLimit, Rewound, StrictHeader, decompressor_for, reading
-from txl_dist.data.finding import is_hidden
+from txl_dist.data import archives, json_records
+from txl_dist.data.archives import ExpansionLimit
 from txl_dist.errors import UserError
 
 DEEPEST_NESTING = 4
@@ -56,13 +53,14 @@ class Sources:
         """Archives are known by their first bytes, and JSON Lines by its name."""
         if depth > DEEPEST_NESTING:
             raise UserError(f"{name} is archives within archives, {depth} deep. Unpack it first.")
-        with reading(name):
+        with archives.reading(name):
             start = stream.read(512)
-            whole = io.BufferedReader(Rewound(start, stream))
-            if decompress := decompressor_for(start):
+            whole = io.BufferedReader(archives.Rewound(start, stream))
+            if decompress := archives.decompressor_for(start):
                 yield from self._open(decompress(whole), name, limit, depth + 1)
-            elif start.startswith((b"PK\3\4", b"PK\5\6")):
-                yield from self._zip(stream, name, limit, depth)
+            elif start.startswith(archives.ZIP_MARKS):
+                for path, member in archives.zip_members(stream):
+                    yield from self._open(member, f"{name}:{path}", limit, depth + 1)
             elif start[257:263] in (b"ustar\0", b"ustar ") and b"\0" in start[:257]:
                 yield from self._tar(whole, name, limit, depth)
             elif start.startswith((b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf\x27\x1c", b"PAR1\x15")):
@@ -76,15 +74,6 @@ class Sources:
             else:
                 yield Document(name, limit.blocks(whole, name), self.encoding)
 
-    def _zip(
-        self, file: IO[bytes], name: str, limit: ExpansionLimit, depth: int
-    ) -> Iterator[Document]:
-        with zipfile.ZipFile(file) as archive:
-            for member in sorted(archive.infolist(), key=lambda m: PurePosixPath(m.filename)):
-                if not member.is_dir() and not is_hidden(PurePosixPath(member.filename).parts):
-                    with archive.open(member) as stream:
-                        yield from self._open(stream, f"{name}:{member.filename}", limit, depth + 1)
-
     def _tar(
         self, file: IO[bytes], name: str, limit: ExpansionLimit, depth: int
     ) -> Iterator[Document]:
@@ -92,26 +81,19 @@ class Sources:
         field = self.text_field
         wanted = (f".{field}", ".json") if field else (".txt", ".text")
         found, others = 0, set()
-        with tarfile.open(fileobj=file, mode="r|", tarinfo=StrictHeader) as tar:
-            for member in tar:
-                stream = tar.extractfile(member) if member.isfile() else None
-                if stream is None or is_hidden(PurePosixPath(member.name).parts):
-                    continue
-                suffix, inner = _suffix(member.name), f"{name}:{member.name}"
-                if suffix not in (*wanted, *_JSON_LINES_SUFFIXES):
-                    limit.spend(member.size)
-                    others.add(suffix or "no extension")
-                    continue
-                if suffix == ".json":  # one object, which may hold only metadata
-                    documents = self._field_of(b"".join(limit.blocks(stream, inner)), inner)
-                else:
-                    reader = replace(self, text_field=None) if suffix in wanted else self
-                    documents = reader._open(stream, inner, limit, depth + 1)
-                for document in documents:
-                    found += 1
-                    yield document
-        for _ in limit.blocks(file, name):  # a compressor checks its sum only at the very end
-            pass
+        for path, stream in archives.tar_members(file, name, limit):
+            suffix, inner = _suffix(path.name), f"{name}:{path}"
+            if suffix not in (*wanted, *_JSON_LINES_SUFFIXES):
+                others.add(suffix or "no extension")
+                continue
+            if suffix == ".json":  # one object, which may hold only metadata
+                documents = self._field_of(b"".join(limit.blocks(stream, inner)), inner)
+            else:
+                reader = replace(self, text_field=None) if suffix in wanted else self
+                documents = reader._open(stream, inner, limit, depth + 1)
+            for document in documents:
+                found += 1
+                yield document
         passed_over = ", ".join(sorted(others)[:9])
         if not found:
             raise UserError(

@@ -1,17 +1,14 @@
 """Gets a dataset's files onto the disk, and tells whether they are the canonical ones."""
 
 import hashlib
-import tarfile
-import zipfile
-from collections.abc import Container, Iterator
-from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple
+from collections.abc import Container
+from pathlib import Path
+from typing import NamedTuple
 
 from txl_dist import console, files
-from txl_dist.data.archives import ExpansionLimit, reading
+from txl_dist.data.archives import ExpansionLimit, members
 from txl_dist.data.datasets.catalog import Dataset, Download, Part
 from txl_dist.data.download import download
-from txl_dist.data.finding import is_hidden
 from txl_dist.errors import UserError
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
@@ -49,10 +46,9 @@ def find_copy(dataset: Dataset, sources: list[Path], scratch: Path) -> Copy:
         missing = {name for name in wanted if wanted[name] not in found}
         for path in unpack(archive, missing, scratch) if missing else ():
             found.setdefault(wanted[path.name], path)
-    if len(wanted) == 1 and not found and sources[0].is_file():  # the text, under another name
-        found = (
-            {} if sources[0].name.endswith(ARCHIVE_SUFFIXES) else dict.fromkeys(wanted, sources[0])
-        )
+    is_plain_file = sources[0].is_file() and not sources[0].name.endswith(ARCHIVE_SUFFIXES)
+    if len(wanted) == 1 and not found and is_plain_file:  # the text, under another name
+        found = dict.fromkeys(wanted, sources[0])
 
     copy = Copy({}, [])
     for role, part in dataset.parts.items():
@@ -89,30 +85,8 @@ def unpack(archive: Path, names: Container[str], folder: Path) -> list[Path]:
     """Writes the members with these last names. A member's own path is never used."""
     limit, written = ExpansionLimit(archive), []
     console.say(f"Unpacking {archive}")
-    for member, stream in members(archive):
+    for member, stream in members(archive, limit):
         if member.name in names and folder / member.name not in written:
-            with (folder / member.name).open("wb") as file:
-                file.writelines(limit.blocks(stream, str(archive)))
+            limit.copy(stream, folder / member.name)
             written.append(folder / member.name)
     return written
-
-
-def members(archive: Path) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
-    """The regular, visible files of a zip or a tar."""
-    with reading(str(archive)):
-        if archive.suffix == ".zip":
-            with zipfile.ZipFile(archive) as packed:
-                for info in packed.infolist():
-                    path = PurePosixPath(info.filename)
-                    if not info.is_dir() and not is_hidden(path.parts):
-                        yield path, packed.open(info)
-            return
-        with tarfile.open(archive, "r|*") as tar:
-            for entry in tar:
-                path = PurePosixPath(entry.name)
-                if (
-                    entry.isfile()
-                    and not is_hidden(path.parts)
-                    and (data := tar.extractfile(entry))
-                ):
-                    yield path, data

@@ -10,8 +10,8 @@ from typing import Any
 from urllib.parse import urlencode
 
 from txl_dist import console
-from txl_dist.data.archives import ExpansionLimit
-from txl_dist.data.datasets.obtain import Copy, members
+from txl_dist.data.archives import ExpansionLimit, members
+from txl_dist.data.datasets.obtain import Copy
 from txl_dist.data.download import Checksum, download, fetch
 from txl_dist.errors import RunError, UserError
 
@@ -55,11 +55,10 @@ def _listing(host: str) -> Iterator[dict[str, Any]]:
 def find_books(sources: list[Path], scratch: Path) -> Copy:
     for archive in filter(Path.is_file, sources):
         limit = ExpansionLimit(archive)
-        for member, stream in members(archive):
+        for member, stream in members(archive, limit):
             if _BOOK.fullmatch(name := "/".join(member.parts[-2:])):
                 (scratch / name).parent.mkdir(exist_ok=True)
-                with (scratch / name).open("wb") as file:
-                    file.writelines(limit.blocks(stream, str(archive)))
+                limit.copy(stream, scratch / name)
     copy = Copy({}, [])
     for split, name in FOLDERS.items():
         found = (book for root in (*sources, scratch) for book in root.glob(f"**/{name}/[!.]*.txt"))
