@@ -143,9 +143,8 @@ def _own_text(args: argparse.Namespace) -> "Corpus":
             train_subwords(splits["train"], args.vocab_size, share)
         )
     else:
-        builder = (vocabulary.WordVocabulary if kind == "word" else vocabulary.CharVocabulary)(
-            limits
-        )
+        counted = vocabulary.WordVocabulary if kind == "word" else vocabulary.CharVocabulary
+        builder = counted(limits)
     return prepare(splits, builder, args.out, overwrite=args.overwrite)
 
 

@@ -28,9 +28,8 @@ def ranks(timeout_s: float = 300, problem: TxlError | None = None) -> Iterator["
         with join(who_am_i(), timeout_s, problem) as group:
             yield group
     except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(
-            error
-        ):
+        host_is_full = isinstance(error, MemoryError) or "can't allocate" in str(error)
+        if host_is_full or isinstance(error, torch.OutOfMemoryError):
             raise RunError(
                 "Out of memory. Lower train.micro_batch_size, eval.lanes or the lengths, raise "
                 "engine.zero_stage, or set model.activation_checkpointing=true."

@@ -132,15 +132,8 @@ class ModelConfig(Section):
     def shape(self) -> dict[str, Any]:
         """The keys that give weights their meaning, and so cannot change once they exist."""
         keys = {"n_layer", "d_model", "n_head", "d_head", "d_inner", "pre_lnorm", "untie_r"}
-        keys |= {
-            "positions",
-            "max_distance",
-            "vocab_size",
-            "cutoffs",
-            "div_val",
-            "tie_weight",
-            "tie_projs",
-        }
+        keys |= {"vocab_size", "cutoffs", "div_val", "tie_weight", "tie_projs"}
+        keys |= {"positions", "max_distance"}
         return self.model_dump(mode="json", include=keys) | {"d_embed": self.cluster_widths[0]}
 
     @model_validator(mode="after")

@@ -92,16 +92,14 @@ class Corpus:
     """A folder made by `txl prepare`."""
 
     def __init__(self, folder: str | Path) -> None:
-        self.folder = files.user_path(folder).absolute()
-        if not (self.folder / files.MANIFEST).is_file():
-            raise MissingCorpusError(f"There is no prepared corpus at {folder}.")
-        self._start(str(self.folder), CORPUS.read(self.folder))
-        self._verified: set[str] = set()
-
-    def _start(self, location: str, manifest: dict[str, Any]) -> None:
-        self.location, self.manifest = location, manifest
+        self.location, self.manifest = self._find(folder)
         self.lock = threading.Lock()  # training reads ahead in a thread while validation reads
         self._open: OrderedDict[str, list[Chunk]] = OrderedDict()
+        self._verified: set[str] = set()
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.location)
 
     @property
     def fingerprint(self) -> str:
@@ -145,6 +143,13 @@ class Corpus:
 
     def will_need(self, name: str) -> None:
         """A hint that a shard is read soon. A local one needs no fetching."""
+
+    def _find(self, location: str | Path) -> tuple[str, dict[str, Any]]:
+        """The location in full, and its manifest."""
+        folder = files.user_path(location).absolute()
+        if not (folder / files.MANIFEST).is_file():
+            raise MissingCorpusError(f"There is no prepared corpus at {location}.")
+        return str(folder), CORPUS.read(folder)
 
     def _verified_file(self, name: str) -> Path:
         """Checks a file against the manifest the first time that it is used."""

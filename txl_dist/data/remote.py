@@ -7,6 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 from urllib.parse import quote
 
 from filelock import FileLock
@@ -22,16 +23,8 @@ class RemoteCorpus(Corpus):
     """Files are cached under their checksums, and the least recently read go first."""
 
     def __init__(self, url: str, cache: Path, cache_bytes: float) -> None:
-        self._url, self._cache, self._cache_bytes = url, cache, cache_bytes
-        with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, files.MANIFEST).write_bytes(fetch(self._address(files.MANIFEST)))
-            try:
-                manifest = CORPUS.read(Path(scratch))
-            except UserError as error:
-                raise UserError(str(error).replace(scratch, url.rstrip("/"))) from None
-        if not all(re.fullmatch("[0-9a-f]{64}", s["sha256"]) for s in manifest["files"].values()):
-            raise DamagedError(f"The manifest at {url} is damaged.")
-        self._start(url, manifest)
+        super().__init__(url)
+        self._cache, self._cache_bytes = cache, cache_bytes
         cache.mkdir(parents=True, exist_ok=True)
         self._asked: set[str] = set()
         self._wanted: SimpleQueue[str] = SimpleQueue()
@@ -62,16 +55,29 @@ class RemoteCorpus(Corpus):
             self._asked.add(name)
             self._wanted.put(name)
 
+    def _find(self, location: str | Path) -> tuple[str, dict[str, Any]]:
+        url = str(location)
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, files.MANIFEST).write_bytes(fetch(_address(url, files.MANIFEST)))
+            try:
+                manifest = CORPUS.read(Path(scratch))
+            except UserError as error:
+                raise UserError(str(error).replace(scratch, url.rstrip("/"))) from None
+        if not all(re.fullmatch("[0-9a-f]{64}", s["sha256"]) for s in manifest["files"].values()):
+            raise DamagedError(f"The manifest at {url} is damaged.")
+        return url, manifest
+
     def _verified_file(self, name: str) -> Path:
         seal, path = self.manifest["files"][name], self._path(name)
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
                 self._make_room(path, seal["bytes"])
             checksum = Checksum("sha256", seal["sha256"])
+            url = _address(self.location, name)
             try:
-                if not download(self._address(name), path, checksum, seal["bytes"]):
+                if not download(url, path, checksum, seal["bytes"]):
                     path.unlink()
-                    raise DamagedError(f"{self._address(name)} does not match the manifest.")
+                    raise DamagedError(f"{url} does not match the manifest.")
             finally:
                 path.with_suffix(".claim").unlink(missing_ok=True)
             os.utime(path)
@@ -100,6 +106,7 @@ class RemoteCorpus(Corpus):
     def _path(self, name: str) -> Path:
         return self._cache / f"{self.manifest['files'][name]['sha256']}.shard"
 
-    def _address(self, name: str) -> str:
-        folder, mark, query = self._url.partition("?")  # such as an access token, for every file
-        return f"{folder.rstrip('/')}/{quote(name)}{mark}{query}"
+
+def _address(url: str, name: str) -> str:
+    folder, mark, query = url.partition("?")  # such as an access token, for every file
+    return f"{folder.rstrip('/')}/{quote(name)}{mark}{query}"

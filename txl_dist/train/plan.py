@@ -84,16 +84,8 @@ def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> 
         if initial:
             compatibility.check_vocabulary(initial, config, corpus)
         config = _completed(config, corpus, resumed or initial)
-    if (
-        len(
-            set(
-                group.gather(
-                    (corpus.fingerprint, config.model, config.compress, config.train, config.optim)
-                )
-            )
-        )
-        > 1
-    ):
+    own_view = (corpus.fingerprint, config.model, config.compress, config.train, config.optim)
+    if len(set(group.gather(own_view))) > 1:
         raise UserError("The ranks see different configs or corpora. Give every node the same.")
     capacity = min(group.gather(footprint.capacity_of(group.device, group.ranks_on_host)))
 
@@ -103,26 +95,11 @@ def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> 
         if initial:
             compatibility.check_shape(initial, config)
         lanes = _lanes(config, corpus, resumed)
-        precision = resolve_precision(config.engine.precision, group.device)
-        place = footprint.Placement(group.size, precision, group.device.type == "cuda")
-        size = _micro_batch_size(config, place, capacity, resumed)
-        batches = micro_batches(own_lanes, size)
-        setup = EngineSetup(
-            config.engine,
-            config.optim,
-            group.device,
-            precision,
-            size,
-            len(batches),
-            deepspeed_extras,
-            should_compile(config, group.device),
-            config.train.half_loss,
-        )
-        if deepspeed_extras and config.engine.name != "deepspeed":
-            raise UserError(f"--deepspeed_config conflicts with engine.name={config.engine.name}.")
+        setup = _engine_setup(config, group, capacity, resumed, deepspeed_extras)
+        batches = micro_batches(own_lanes, setup.micro_batch_size)
         deepspeed_config(setup, group.size, count_parameters(config))  # refuses conflicts
-    previous = resumed.training["attention"] if resumed else None
-    attention = training_attention(config, group, precision, size, previous)
+    precision, previous = setup.precision, resumed.training["attention"] if resumed else None
+    attention = training_attention(config, group, precision, setup.micro_batch_size, previous)
     same_type = resolve_precision(config.eval.precision, group.device) == precision
     eval_attention = attention if same_type else "auto"
     return RunPlan(
@@ -160,6 +137,31 @@ def _lanes(config: Config, corpus: Corpus, resumed: SavedModel | None) -> Lanes:
     # Even with another seed or tgt_len, each lane must go on from where its memory ends.
     offset, step = resumed.training["first_lane_offset"], resumed.training["step"]
     return replace(lanes, shift=offset - step * train.tgt_len)
+
+
+def _engine_setup(
+    config: Config,
+    group: Group,
+    capacity: float,
+    resumed: SavedModel | None,
+    deepspeed_extras: dict[str, Any],
+) -> EngineSetup:
+    if deepspeed_extras and config.engine.name != "deepspeed":
+        raise UserError(f"--deepspeed_config conflicts with engine.name={config.engine.name}.")
+    precision = resolve_precision(config.engine.precision, group.device)
+    place = footprint.Placement(group.size, precision, group.device.type == "cuda")
+    size = _micro_batch_size(config, place, capacity, resumed)
+    return EngineSetup(
+        config.engine,
+        config.optim,
+        group.device,
+        precision,
+        micro_batch_size=size,
+        micro_batches=config.train.batch_size // group.size // size,
+        deepspeed_extras=deepspeed_extras,
+        compile=should_compile(config, group.device),
+        half_loss=config.train.half_loss,
+    )
 
 
 def _micro_batch_size(
