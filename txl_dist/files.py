@@ -153,12 +153,15 @@ class Format:
         """A folder to fill, which becomes `out` only if the block ends well."""
         out = out.resolve()
         self.check_free(out, overwrite)
-        partial = partial_name(out)
+        partial, earlier = partial_name(out), partial_name(out)
         partial.mkdir(parents=True)
         try:
             yield partial
             if self.check_free(out, overwrite):
-                discard(out)
+                out.rename(earlier)
             commit(partial, out)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            if earlier.exists() and not out.exists():  # interrupted between the two renames
+                earlier.rename(out)
+            for leftover in (partial, earlier):
+                shutil.rmtree(leftover, ignore_errors=True)

@@ -6,6 +6,7 @@ import pytest
 import webdataset
 
 from txl_dist import files
+from txl_dist import files
 from txl_dist.config import DataConfig
 from txl_dist.data import archives, prepare
 from txl_dist.data import corpus as corpus_module
@@ -115,6 +116,23 @@ def test_nothing_is_overwritten_unasked(txl, tmp_path, noise):
     assert Corpus(corpus.folder).fingerprint == corpus.fingerprint
     txl("prepare", source, "--out", corpus.folder, "--overwrite").ok()
     assert Corpus(corpus.folder).fingerprint != corpus.fingerprint
+
+
+def test_an_interrupted_overwrite_keeps_the_earlier_corpus(txl, tmp_path, monkeypatch):
+    source, out, commit = tmp_path / "text", tmp_path / "out", files.commit
+    source.write_text("the first text " * 9)
+    txl("prepare", source, "--out", out).ok()
+    earlier = Corpus(out).fingerprint
+
+    def interrupt_at_the_last_rename(partial, path):
+        if path == out:
+            raise KeyboardInterrupt
+        commit(partial, path)
+
+    monkeypatch.setattr(files, "commit", interrupt_at_the_last_rename)
+    source.write_text("the second text " * 9)
+    txl("prepare", source, "--out", out, "--overwrite").ok(130)
+    assert Corpus(out).fingerprint == earlier and set(tmp_path.iterdir()) == {source, out}
 
 
 @pytest.mark.parametrize(
