@@ -2,7 +2,7 @@
 
 import codecs
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from txl_dist.errors import UserError
@@ -16,6 +16,7 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _GUESS_FROM_BYTES = 1 << 16
+_Adviser = Callable[[bytes, str], str]
 
 
 def check_encoding(name: str) -> None:
@@ -61,9 +62,9 @@ def decode(
     line_ends = io.IncrementalNewlineDecoder(None, translate=True)
     bytes_before, lines_before = 0, 0
 
-    def refuse(problem: str, near: int) -> UserError:
+    def refuse(problem: str, near: int, advise: _Adviser = _advise) -> UserError:
         start = max(near - _GUESS_FROM_BYTES // 2, 0) // 4 * 4
-        advice = mend or _advise(block[start : start + _GUESS_FROM_BYTES], encoding)
+        advice = mend or advise(block[start : start + _GUESS_FROM_BYTES], encoding)
         return UserError(f"{name} is not {encoding} text: {problem}. {advice}")
 
     while True:
@@ -79,7 +80,7 @@ def decode(
         # UTF-16 and UTF-32 without a mark are often valid UTF-8, with NULs between the letters.
         if (at := text.find("\0")) >= 0:
             line = lines_before + text.count("\n", 0, at) + 1
-            raise refuse(f"line {line:,} holds a NUL character", at)
+            raise refuse(f"line {line:,} holds a NUL character", at, _advise_on_nul)
         if text := text if bytes_before else text.removeprefix("\ufeff"):
             yield text
         if not block:
@@ -94,6 +95,14 @@ def _is_plainly_utf8(start: bytes) -> bool:
         return not codecs.getincrementaldecoder("utf-8")().decode(start).isascii()
     except UnicodeDecodeError:
         return False
+
+
+def _advise_on_nul(sample: bytes, tried: str) -> str:
+    """Only UTF-16 and UTF-32 explain a NUL."""
+    advice = _advise(sample, tried)
+    if looks_wide(sample) or "--encoding utf" in advice:
+        return advice
+    return "Remove it, leave the file out, or keep its bytes with --tokenizer byte."
 
 
 def _advise(sample: bytes, tried: str) -> str:

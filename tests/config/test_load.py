@@ -62,6 +62,8 @@ def test_a_bad_override_is_explained(override, message):
         ("model:\n  n_layer: [2\ntrain: {}", "line 3: this is not valid YAML"),
         ("model:\n\tn_layer: 2", "line 2: this is not valid YAML"),
         ("model:\n  n_layer: 2\n  n_layer: 3", "line 3: 'n_layer' appears twice"),
+        ("", "sets nothing"),
+        ("# model:\n", "sets nothing"),
         ("- a list", "must hold sections"),
         ("model: 3", "needs indented"),
         ("model: &a {n_layer: *a}", "nested deeper"),

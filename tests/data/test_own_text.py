@@ -163,6 +163,8 @@ def test_json_lines_and_webdataset_shards(prepare, tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2 has no text in a field 'text'"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not one valid JSON"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1"),
+        ("a.jsonl", b'{"text": "a stray \\u0000 in it"}', "NUL character. Remove it"),
+        ("b.txt", b"a stray \0 in it", "NUL character. Remove it"),
         ("a.jsonl", b" " * 5000, "a line of over"),
         ("a.gz", gzip.compress(TEXT.encode())[:-9], "cannot be read"),
         ("a.zip", zipped(a=TEXT)[:-9], "cannot be read"),

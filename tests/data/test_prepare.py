@@ -6,7 +6,6 @@ import pytest
 import webdataset
 
 from txl_dist import files
-from txl_dist import files
 from txl_dist.config import DataConfig
 from txl_dist.data import archives, prepare
 from txl_dist.data import corpus as corpus_module

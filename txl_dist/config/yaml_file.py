@@ -22,7 +22,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}{line}: this is not valid YAML: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
-    content = {} if root is None else _to_text(root, path, depth=0)
+    if root is None:
+        raise UserError(f"{path} sets nothing. For a preset as it is, give the preset's name.")
+    content = _to_text(root, path, depth=0)
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold sections such as 'model:' and 'train:'.")
     return content
