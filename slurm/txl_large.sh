@@ -20,6 +20,7 @@ set -u
 
 readonly SAVED_AND_LEFT=75
 readonly KILLED_BY_USR1=$((128 + $(kill -l USR1)))
+readonly KILLED_BY_TERM=$((128 + $(kill -l TERM)))
 
 if [[ -z ${SLURM_JOB_ID:-} ]]; then
     echo "error: submit this script with sbatch." >&2
@@ -49,7 +50,7 @@ while $trapped; do # a trap makes `wait` return early
 done
 
 # A signal that came before the ranks could listen has killed them, at no loss.
-if $time_is_up && ((status == KILLED_BY_USR1)); then
+if ((status == KILLED_BY_TERM)) || { $time_is_up && ((status == KILLED_BY_USR1)); }; then
     status=$SAVED_AND_LEFT
 fi
 # The ranks also save on scancel, but by then the job is no longer running.

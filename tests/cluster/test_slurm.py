@@ -31,6 +31,7 @@ def cluster():
 def slurm(cluster):
     yield cluster
     cluster.print_logs()  # pytest shows them if the test failed
+    cluster.clear()
 
 
 def test_the_job_survives_its_time_limit_and_preemption(slurm, words, tmp_path):
@@ -62,6 +63,25 @@ def test_the_job_survives_its_time_limit_and_preemption(slurm, words, tmp_path):
     assert f"Resuming from step {second:,}" in slurm.output(job)
     train(2, [str(config), *tiny_run(words, tmp_path / "straight", ENDLESS)]).ok()
     assert_same_run(folder, tmp_path / "straight")
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        ["scancel", "--batch", "--signal=USR1", "--name=txl"],
+        ["sbatch", "--partition=urgent", "--nodes=2", "--wrap=true"],
+    ],
+    ids=["time limit", "preemption"],
+)
+def test_a_job_whose_ranks_cannot_listen_yet_is_requeued_too(event, slurm, tmp_path, monkeypatch):
+    slow_python = tmp_path / "python"
+    slow_python.write_text('#!/bin/sh\ntouch "$0.$SLURM_PROCID"\nexec sleep 600\n')
+    slow_python.chmod(0o755)
+    monkeypatch.setitem(slurm.env, "TXL_PYTHON", str(slow_python))
+    job = slurm.submit()
+    wait_until(lambda: len(list(tmp_path.glob("python.*"))) == 2, "both ranks")
+    slurm(*event)
+    assert slurm.wait_while_running(job) == "PENDING"
 
 
 def test_scancel_saves_and_does_not_requeue(slurm, words, tmp_path):

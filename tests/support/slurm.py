@@ -68,6 +68,11 @@ class Slurm:
         self("scontrol", "update", f"JobId={job}", "StartTime=now")
         wait_until(lambda: self.show(job, "JobState") != "PENDING", f"job {job} to start again")
 
+    def clear(self):
+        """Returns once this private cluster has no job, and both nodes are ready."""
+        self("scancel", "--user=root")
+        wait_until(lambda: self("sinfo", "--noheader", "--format=%T") == "idle", "both nodes")
+
     def print_logs(self):
         for log in sorted([*self.folder.glob("*.out"), *self.folder.glob("*.log")]):
             print(f"--- {log.name}", *log.read_text().splitlines()[-30:], sep="\n")
@@ -108,13 +113,6 @@ def private_slurm():
         start("slurmctld", "-D", "-c")
         start("slurmd", "-D", "-N", "n1")
         start("slurmd", "-D", "-N", "n2")
-
-        def all_idle():
-            return slurm("sinfo", "--noheader", "--format=%T") == "idle"
-
-        wait_until(all_idle, "both nodes")
-        try:
-            yield slurm
-        finally:
-            slurm("scancel", "--user=root")  # of this private cluster
-            wait_until(all_idle, "the jobs to end")
+        slurm.clear()
+        stack.callback(slurm.clear)
+        yield slurm
