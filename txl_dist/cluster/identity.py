@@ -89,9 +89,10 @@ def _first_node_address(nodes: str) -> str:
 def _from_mpi(env: Mapping[str, str]) -> Identity:
     try:
         from mpi4py import MPI
-    except (ImportError, RuntimeError):
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
         raise UserError(
-            "mpiexec started this process, but mpi4py finds no MPI library. "
+            f"mpiexec started this process, but mpi4py finds no MPI library ({reason}). "
             "Load the cluster's MPI module."
         ) from None
     world = MPI.COMM_WORLD
