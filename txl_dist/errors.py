@@ -33,6 +33,12 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(options)}."
 
 
+def one_line(error: Exception) -> str:
+    """Another library's error, short enough to quote in a message."""
+    first, _, _ = str(error).strip().partition("\n")
+    return f"{type(error).__name__}: {first}"
+
+
 def explain_os_error(error: OSError) -> TxlError:
     """Blame a wrong path on the user, and anything else on the machine."""
     message = f"{error.filename}: {error.strerror}." if error.filename else f"{error}."

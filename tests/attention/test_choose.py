@@ -37,6 +37,7 @@ def test_a_slower_kernel_loses_unless_the_run_has_used_it(race, capsys):
     assert choose_attention(TRIAL, Group(), previous="triton") == "triton"
     race(triton=1, sdpa=2)
     assert choose_attention(TRIAL, Group(), previous="sdpa") == "sdpa"
+    assert "model.attention=triton" in capsys.readouterr().err
 
 
 def test_both_can_be_timed():

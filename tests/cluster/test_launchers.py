@@ -1,6 +1,8 @@
 """Each real launcher gives the same run."""
 
+import os
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -8,10 +10,19 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.support.ranks import command, free_port, steps_logged, train, wait_for_step, wait_until
+from tests.support.ranks import (
+    command,
+    free_port,
+    on_ranks,
+    steps_logged,
+    train,
+    wait_for_step,
+    wait_until,
+)
 from tests.support.samples import ROOT, assert_same_run, logged, tiny_run
 from txl_dist.checkpoint.store import open_model
-from txl_dist.cluster.identity import Identity, discover
+from txl_dist.cluster.group import join
+from txl_dist.cluster.identity import Identity, discover, who_am_i
 from txl_dist.errors import UserError
 
 SCRIPT = ROOT / "launch" / "train.py"
@@ -75,6 +86,29 @@ def test_the_ranks_save_and_leave_when_the_launcher_is_killed(words, tmp_path):
         for process in running():
             process.kill()
     assert open_model(tmp_path).training["step"] == steps_logged(tmp_path)
+
+
+def give_rank_1_a_gpu_that_torch_cannot_use():
+    if os.environ["RANK"] == "1":
+        os.environ |= {"SLURM_STEP_GPUS": "99", "CUDA_VISIBLE_DEVICES": "99"}
+
+
+def test_a_job_that_holds_gpus_does_not_train_on_cpus(words, tmp_path):
+    train(2, tiny_run(words, tmp_path), give_rank_1_a_gpu_that_torch_cannot_use).refused("driver")
+
+
+def print_tritons_cache():
+    from triton import knobs
+
+    for inherited in ("TRITON_CACHE_DIR", "TRITON_HOME"):
+        os.environ.pop(inherited, None)
+    socket.gethostname = lambda: f"node-{os.environ['RANK']}"
+    with join(who_am_i()):
+        os.write(1, f"{knobs.cache.dir}\n".encode())
+
+
+def test_hosts_compile_kernels_apart():
+    assert len(set(on_ranks(2, print_tritons_cache).ok().out.splitlines())) == 2
 
 
 def test_a_batch_script_without_srun_is_one_process():

@@ -10,11 +10,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from tests.support.ranks import train
 from tests.support.samples import logged, segment_losses, tiny_model, tiny_run
 from txl_dist.bench.activations import activation_bytes
-from txl_dist.config import EvalConfig
+from txl_dist.cluster.group import Group
+from txl_dist.config import EvalConfig, load_config
+from txl_dist.errors import UserError
 from txl_dist.inference.streams.cached import CachedStream
 from txl_dist.inference.streams.decoder import Decoder
 from txl_dist.model import adaptive
 from txl_dist.train import engines
+from txl_dist.train.fast_paths import should_compile
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "triton"])
@@ -38,6 +41,7 @@ def compile_without_generating_code():
     def checked(model):
         assert all(weight.data_ptr() % 16 == 0 for weight in model.layers.parameters())
         compile_layers(model)
+        assert torch._inductor.config.compile_threads == 1  # no pool for a signal to kill
 
     engines.compile_layers = checked
 
@@ -48,6 +52,14 @@ def test_a_compiled_run_is_the_eager_run_and_never_recompiles(words, tmp_path):
     assert "compiled" in train(1, arguments, compile_without_generating_code).ok().err
     train(1, tiny_run(words, tmp_path / "b", *quiet)).ok()
     assert logged(tmp_path / "a") == pytest.approx(logged(tmp_path / "b"), abs=1e-4)
+
+
+def test_a_gpu_whose_triton_cannot_build_runs_uncompiled(capsys):
+    gpu = Group(device=torch.device("cuda"))  # the tests hide any real one, so Triton does fail
+    assert not should_compile(load_config("demo"), gpu)
+    assert capsys.readouterr().err.count("Python's headers") == 1
+    with pytest.raises(UserError, match="Python's headers"):
+        should_compile(load_config("demo", ["engine.compile=true"]), gpu)
 
 
 def test_a_softmax_in_parts_gives_the_same_in_a_fraction_of_the_memory(monkeypatch):

@@ -23,6 +23,7 @@ from tests.support.samples import assert_same_run, logged, saved_weights, tiny_r
 from txl_dist.checkpoint.store import open_model
 from txl_dist.data import prepare
 from txl_dist.inference.streams import Stream
+from txl_dist.train.trainer import Trainer
 
 ENDLESS = ["train.steps=1000000", "checkpoint.every=0"]
 
@@ -35,6 +36,30 @@ def test_a_signal_to_one_rank_makes_all_save_and_leave(name, rank, words, tmp_pa
         outcome = job.wait().ok(75)
     assert outcome.err.count(f"on {name}.") == 1
     assert open_model(tmp_path).training["step"] == steps_logged(tmp_path)
+
+
+def fail_in_step(number, signalled):
+    step = Trainer.train_step
+
+    def failing(self, batches):
+        note = step(self, batches)
+        if self.state.step == number:
+            if signalled:
+                signal.raise_signal(signal.SIGTERM)
+            raise ChildProcessError("the compiler was killed")
+        return note
+
+    Trainer.train_step = failing
+
+
+@pytest.mark.parametrize(
+    ("step", "signalled", "status"), [(1, True, 75), (1, False, 1), (2, True, 1)]
+)
+def test_a_failure_counts_as_a_stop_only_if_a_signal_cut_the_first_step_short(
+    step, signalled, status, words, tmp_path
+):
+    outcome = train(1, tiny_run(words, tmp_path), partial(fail_in_step, step, signalled))
+    assert "the compiler was killed" in outcome.ok(status).err
 
 
 def test_a_save_on_request_does_not_stop_the_run(words, tmp_path):

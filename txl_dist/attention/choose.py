@@ -11,7 +11,7 @@ from torch import Tensor
 from txl_dist import console
 from txl_dist.attention import IMPLEMENTATIONS
 from txl_dist.cluster.group import Group
-from txl_dist.errors import UserError
+from txl_dist.errors import UserError, one_line
 
 # The largest error allowed, as a share of the result's norm: a few of the type's roundings.
 TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 5e-3}
@@ -47,7 +47,8 @@ def choose_attention(trial: Trial, group: Group, previous: str | None = None) ->
     """The same on every rank. `previous`, a resumed run's choice, is kept if it still works."""
     if not kernel_applies(group.device, trial.dtype):
         return "tiled" if group.device.type == "cpu" else "sdpa"
-    if previous == "sdpa":
+    if previous == "sdpa":  # perhaps after a fault that has since been mended
+        console.warn("This run has used sdpa, and keeps it. model.attention=triton overrides that.")
         return previous
     failure, seconds = None, (0.0, 0.0)
     with torch.random.fork_rng([group.device] if group.device.type == "cuda" else []):
@@ -56,7 +57,7 @@ def choose_attention(trial: Trial, group: Group, previous: str | None = None) ->
             if previous != "triton":
                 seconds = (_time("triton", trial, group.device), _time("sdpa", trial, group.device))
         except Exception as error:  # a missing compiler, an old card, too little shared memory...
-            failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            failure = one_line(error)
     failures, times = zip(*group.gather((failure, seconds)), strict=True)
     kernel_s, sdpa_s = map(max, zip(*times, strict=True))  # the slowest rank sets the pace
     if failure := next(filter(None, failures), None):

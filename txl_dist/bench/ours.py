@@ -36,7 +36,7 @@ def _full_memory(model: TransformerXL, config: Config) -> Memory:
 def _trainable(config: Config, group: Group) -> tuple[TransformerXL, EngineSetup]:
     device, lanes = group.device, config.train.batch_size
     precision = resolve_precision(config.engine.precision, device)
-    compiled = should_compile(config, device)
+    compiled = should_compile(config, group)
     setup = EngineSetup(config.engine, config.optim, device, precision, lanes, 1, compile=compiled)
     attention = training_attention(config, group, precision, lanes)
     with device:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from txl_dist import console
+from txl_dist import console, files
 from txl_dist.cluster.heartbeat import Heartbeat
 from txl_dist.cluster.identity import Identity
 from txl_dist.cluster.rendezvous import choose_device, share_cores, start_process_group
@@ -123,6 +123,8 @@ def _share_machines(group: Group) -> None:
     on_gpu = group.device.type == "cuda"
     gpu = str(torch.cuda.get_device_properties(group.device).uuid) if on_gpu else None
     places = group.gather((host, cores, gpu))
+    with group.together():
+        _refuse_unused_gpus(group.device)
     gpus = [(name, uuid) for name, _, uuid in places if uuid]
     if len(set(gpus)) < len(gpus):
         raise UserError(f"{len(gpus)} ranks share {len(set(gpus))} GPUs. Start one rank per GPU.")
@@ -130,3 +132,17 @@ def _share_machines(group: Group) -> None:
         raise UserError(f"Only {len(gpus)} of the {group.size} ranks see a GPU. Check each node.")
     group.ranks_on_host = sum(place[0] == host for place in places)
     share_cores(sum(place[:2] == (host, cores) for place in places))
+    if group.size > 1 and "TRITON_HOME" not in os.environ:
+        # Nodes that compile into one cache on a network file system spoil each other's files.
+        os.environ.setdefault("TRITON_CACHE_DIR", str(files.cache_folder() / "triton" / host))
+
+
+def _refuse_unused_gpus(device: torch.device) -> None:
+    """With a driver too old for it torch only warns, and the job would hold its GPUs idle."""
+    hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    if device.type == "cpu" and os.environ.get("SLURM_STEP_GPUS") and not hidden_on_purpose:
+        build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+        raise UserError(
+            f"Slurm gave this job GPUs on {socket.gethostname()}, but torch ({build}) cannot use "
+            "them. Install a build that suits the driver, or ask for --gres=none."
+        )

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from txl_dist.errors import UserError
+from txl_dist.errors import UserError, one_line
 
 LOOPBACK = "127.0.0.1"
 # What Open MPI, MVAPICH and MPICH's family set to the job's size.
@@ -90,9 +90,8 @@ def _from_mpi(env: Mapping[str, str]) -> Identity:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        reason = str(error).partition("\n")[0]
         raise UserError(
-            f"mpiexec started this process, but mpi4py finds no MPI library ({reason}). "
+            f"mpiexec started this process, but mpi4py finds no MPI library ({one_line(error)}). "
             "Load the cluster's MPI module."
         ) from None
     world = MPI.COMM_WORLD

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from txl_dist import console
 from txl_dist.cluster.identity import Identity
-from txl_dist.errors import RunError
+from txl_dist.errors import RunError, one_line
 
 # Ranks may wait long for one that validates or writes. Noticing a death is the heartbeat's job.
 PATIENCE = timedelta(days=7)
@@ -46,7 +46,7 @@ def start_process_group(identity: Identity, device: torch.device, timeout: timed
         )
         return dist.new_group(backend="gloo", timeout=PATIENCE) if identity.size > 1 else None
     except (OSError, RuntimeError) as error:
-        raise RunError(_could_not_meet(identity, str(error).partition("\n")[0])) from None
+        raise RunError(_could_not_meet(identity, one_line(error))) from None
     finally:
         deadline.cancel()
 

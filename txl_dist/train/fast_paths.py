@@ -1,30 +1,46 @@
 """Settles which attention a run uses, and whether its layers are compiled."""
 
-import importlib.util
 import os
 import shutil
 
 import torch
 
+from txl_dist import console
 from txl_dist.attention.choose import Trial, choose_attention, refuse_if_unavailable
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config
-from txl_dist.errors import UserError
+from txl_dist.errors import UserError, one_line
 from txl_dist.model.precision import DTYPES
 
 
-def should_compile(config: Config, device: torch.device) -> bool:
-    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
-    if config.engine.compile is True and not has_compiler:
-        raise UserError("engine.compile=true needs a C compiler. Install one, or set it to false.")
-    if config.engine.compile is True and config.model.attention == "tiled":
-        raise UserError("engine.compile=true does not go with model.attention=tiled. Use sdpa.")
-    if config.engine.compile != "auto":
-        return config.engine.compile
-    possible = device.type == "cuda" and has_compiler and bool(importlib.util.find_spec("triton"))
+def should_compile(config: Config, group: Group) -> bool:
+    """Call it on all ranks."""
+    engine, insisted = config.engine, config.engine.compile is True
     # The compiler tunes its kernels by timing them, so two starts may round differently.
-    wanted = config.engine.can_compile and not config.run.deterministic
-    return possible and wanted
+    pays = group.device.type == "cuda" and engine.can_compile and not config.run.deterministic
+    if not (insisted or (engine.compile == "auto" and pays)):
+        return False
+    if insisted and config.model.attention == "tiled":
+        raise UserError("engine.compile=true does not go with model.attention=tiled. Use sdpa.")
+    lacking = next(filter(None, group.gather(_lacking_to_compile(group.device))), None)
+    if lacking and insisted:
+        raise UserError(f"engine.compile=true needs {lacking}. Mend that, or set it to false.")
+    if lacking:
+        console.warn(f"The layers run slower uncompiled, for want of {lacking}.")
+    return not lacking
+
+
+def _lacking_to_compile(device: torch.device) -> str | None:
+    if device.type == "cpu":
+        found = any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++")))
+        return None if found else "a C++ compiler"
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # builds a C module, as every kernel's launcher will
+    except Exception as error:
+        return f"Triton, with a C compiler and Python's headers ({one_line(error)})"
+    return None
 
 
 def training_attention(

@@ -88,6 +88,7 @@ def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> 
     if len(set(group.gather(own_view))) > 1:
         raise UserError("The ranks see different configs or corpora. Give every node the same.")
     capacity = min(group.gather(footprint.capacity_of(group.device, group.ranks_on_host)))
+    compiled = should_compile(config, group)
 
     with group.together():
         if resumed:
@@ -95,7 +96,7 @@ def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> 
         if initial:
             compatibility.check_shape(initial, config)
         lanes = _lanes(config, corpus, resumed)
-        setup = _engine_setup(config, group, capacity, resumed, deepspeed_extras)
+        setup = _engine_setup(config, group, capacity, resumed, deepspeed_extras, compiled)
         batches = micro_batches(own_lanes, setup.micro_batch_size)
         deepspeed_config(setup, group.size, count_parameters(config))  # refuses conflicts
     precision, previous = setup.precision, resumed.training["attention"] if resumed else None
@@ -145,6 +146,7 @@ def _engine_setup(
     capacity: float,
     resumed: SavedModel | None,
     deepspeed_extras: dict[str, Any],
+    compiled: bool,
 ) -> EngineSetup:
     if deepspeed_extras and config.engine.name != "deepspeed":
         raise UserError(f"--deepspeed_config conflicts with engine.name={config.engine.name}.")
@@ -159,7 +161,7 @@ def _engine_setup(
         micro_batch_size=size,
         micro_batches=config.train.batch_size // group.size // size,
         deepspeed_extras=deepspeed_extras,
-        compile=should_compile(config, group.device),
+        compile=compiled,
         half_loss=config.train.half_loss,
     )
 

@@ -11,7 +11,7 @@ from txl_dist import console
 from txl_dist.cluster.group import Group
 from txl_dist.cluster.stop import PASSED_ON, STOP
 from txl_dist.config import Config
-from txl_dist.errors import EXIT_STOPPED, UserError
+from txl_dist.errors import EXIT_STOPPED, TxlError, UserError, one_line
 from txl_dist.train.claim import claim, is_claimed_by
 from txl_dist.train.plan import plan_run, run_folder
 from txl_dist.train.trainer import Trainer
@@ -36,12 +36,29 @@ def train(config: Config, group: Group, deepspeed_extras: dict[str, Any] | None 
         if plan.resumed:
             console.say(f"Resuming from step {plan.first_step:,} ({plan.resumed.folder})")
         trainer = Trainer(plan, group)
-        if trainer.run():
+        if _run(trainer):
             _summarise(trainer)
             return 0
     reason = next(why for why in group.gather(STOP.reason) if why not in (None, PASSED_ON))
     console.say(f"Stopped at step {trainer.state.step:,} on {reason}. The same command resumes.")
     return EXIT_STOPPED
+
+
+def _run(trainer: Trainer) -> bool:
+    try:
+        return trainer.run()
+    except TxlError:
+        raise
+    except Exception as error:
+        # A signal to the whole job also kills a compiler at work, which fails the first step.
+        if STOP.reason is None or trainer.state.step > trainer.plan.first_step + 1:
+            raise
+        console.say(
+            f"Stopped in the first step on {STOP.reason} ({one_line(error)}). "
+            "The same command resumes.",
+            even_if_muted=True,
+        )
+        raise SystemExit(EXIT_STOPPED) from None
 
 
 def _summarise(trainer: Trainer) -> None:

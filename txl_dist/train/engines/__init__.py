@@ -16,6 +16,10 @@ def create_engine(model: TransformerXL, setup: EngineSetup) -> Engine:
 
 def compile_layers(model: TransformerXL) -> None:
     """One graph serves all layers, and shapes are fixed, so only the first step compiles."""
+    from torch._inductor import config as inductor
+
+    # Slurm signals every process of a job. A pool of compilers would die, and be waited for.
+    inductor.compile_threads = 1
     for layer in model.layers:
         layer.compile(dynamic=False)
 
