@@ -3,7 +3,9 @@ import json
 import pytest
 import torch
 
+from tests.support.samples import ROOT
 from txl_dist.bench.activations import activation_bytes
+from txl_dist.checkpoint.store import open_model
 from txl_dist.config import load_config
 from txl_dist.model import TransformerXL
 from txl_dist.train.footprint import Placement, estimate
@@ -38,6 +40,16 @@ def test_less_memory_means_a_smaller_micro_batch_and_then_a_warning(plan):
 def test_communication_dominates_one_billion_word_on_64_gpus(plan):
     assert "Communication" in plan("lm1b_24l", "--gpus", 64)["warnings"][0]
     assert plan("lm1b_24l_large_batch", "--gpus", 64)["warnings"] == []
+
+
+def test_the_plan_is_for_the_model_that_would_train(plan, words):
+    frozen = ROOT / "tests/frozen/v1/export"
+    weights = open_model(frozen).weights().values()
+    assert plan(f"run.init_from={frozen}", "train.tgt_len=6")["parameters"] == sum(
+        map(torch.numel, weights)
+    )
+    declared, found = (plan("enwik8_12l", *data) for data in ([], [f"data.path={words}"]))
+    assert declared["parameters"] - found["parameters"] == (204 - 200) * (512 + 1)
 
 
 def test_the_table_and_mistakes(txl):

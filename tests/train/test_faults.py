@@ -149,6 +149,21 @@ def test_a_run_that_keeps_diverging_stops_and_keeps_its_last_good_checkpoint(wor
     assert all(math.isfinite(weight.sum()) for weight in saved_weights(tmp_path).values())
 
 
+@pytest.mark.parametrize("stage", [0, 1, 3])
+def test_a_save_of_spoilt_weights_displaces_no_good_checkpoint(stage, words, tmp_path):
+    settings = ["train.max_skipped_steps=3", "checkpoint.every=1", "checkpoint.keep=1"]
+    arguments = tiny_run(words, tmp_path, *settings, f"engine.zero_stage={stage}")
+    train(1, [*arguments, "train.stop_at=4"]).ok()
+    train(1, [*arguments, "optim.lr=1e30"]).refused("step 5 is kept", "remove it", status=1)
+    patient = train(1, [*arguments, "train.max_skipped_steps=50", "train.stop_at=7"]).ok()
+    assert "The last 2 update(s)" in patient.err
+    for step in (5, 7):
+        shutil.rmtree(tmp_path / "checkpoints" / f"step-{step:08d}")
+    assert "Resuming from step 4" in train(1, arguments).ok().err
+    assert logged(tmp_path, "optim/skipped_steps")[12] == 0
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000012"]
+
+
 def limit_file_size_on_rank_1():
     if os.environ["RANK"] == "1":
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))

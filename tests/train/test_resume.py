@@ -164,8 +164,9 @@ def test_auto_keeps_the_micro_batch_size_of_the_checkpoint(straight, stopped, wo
 
 def test_a_finished_run_is_left_as_it_is(straight, words, tmp_path):
     folder = shutil.copytree(straight, tmp_path / "run")
-    assert "Trained 12 of 12" in train(1, tiny_run(words, folder)).ok().out
-    assert (folder / "metrics.jsonl").read_text() == (straight / "metrics.jsonl").read_text()
+    assert "Trained 12 of 12" in train(1, tiny_run(words, folder, "optim.lr=0.5")).ok().out
+    for name in ("metrics.jsonl", "config.yaml"):
+        assert (folder / name).read_text() == (straight / name).read_text()
 
 
 @pytest.mark.parametrize(
@@ -174,7 +175,7 @@ def test_a_finished_run_is_left_as_it_is(straight, words, tmp_path):
         ("model.n_layer=3", "model.n_layer was 2, now 3"),
         ("train.batch_size=4", "train.batch_size was 8, now 4"),
         ("data.path=OTHER", "corpus"),
-        ("run.init_from=OTHER", "did not start from"),
+        ("run.init_from=OTHER", "started from random weights"),
         ("train.steps=5", "past train.steps=5"),
     ],
 )
@@ -222,6 +223,15 @@ def test_the_newest_and_the_best_are_kept(words, tmp_path):
     assert CheckpointStore(tmp_path).best().name == "step-00000003"
 
 
+def test_losses_under_other_eval_settings_do_not_compete(words, tmp_path):
+    arguments = tiny_run(words, tmp_path, "checkpoint.keep=1", "eval.every=3")
+    train(1, [*arguments, "train.stop_at=3", "eval.valid_tokens=400"]).ok()
+    train(1, [*arguments, "optim.lr=3"]).ok()
+    earlier, *later = logged(tmp_path, "valid/loss").values()
+    best = open_model(tmp_path, best=True).training["valid_loss"]
+    assert earlier < best == min(later) and checkpoints(tmp_path)[0] == "step-00000003"
+
+
 def test_saving_by_the_clock(words, tmp_path):
     settings = ["checkpoint.every=0", "checkpoint.every_minutes=1e-9", "train.steps=3"]
     train(2, tiny_run(words, tmp_path, *settings)).ok()
@@ -235,6 +245,8 @@ def test_init_from_takes_the_exact_weights_and_nothing_else(straight, words, let
         saved_weights(tmp_path / "a"), saved_weights(straight), rtol=0, atol=0
     )
     assert open_model(tmp_path / "a").training["engine"]["updates"] == 2
+    respelt = f"run.init_from={straight}/../{straight.name}/"
+    train(1, tiny_run(words, tmp_path / "a", *settings, respelt, "--dry-run")).ok()
     train(1, tiny_run(letters, tmp_path / "b", *settings)).refused("different vocabularies")
     train(1, tiny_run(words, tmp_path / "b", *settings, "model.d_inner=9")).refused("d_inner")
 

@@ -1,11 +1,13 @@
 """A run's `checkpoints/` folder: which are there, which to trust, which to keep."""
 
+import math
 import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +15,12 @@ from txl_dist import console, files
 from txl_dist.checkpoint.format import MODEL, SavedModel
 from txl_dist.cluster.group import Group
 from txl_dist.errors import DamagedError, RunError, UserError
+
+
+class _Validated(NamedTuple):
+    folder: Path
+    loss: float
+    settings: dict[str, Any] | None
 
 
 class CheckpointStore:
@@ -40,24 +48,29 @@ class CheckpointStore:
         return None
 
     def best(self) -> Path | None:
-        """The checkpoint with the lowest validation loss."""
-        losses = self._valid_losses()
-        return min(losses, key=losses.__getitem__, default=None)
+        """The checkpoint with the lowest validation loss, under the newest `eval` settings."""
+        return next((validated.folder for validated in self._best_of_each_setting()), None)
 
-    def best_loss(self) -> float | None:
-        return min(self._valid_losses().values(), default=None)
+    def best_loss(self, settings: dict[str, Any]) -> float:
+        bests = self._best_of_each_setting()
+        return next((best.loss for best in bests if best.settings == settings), math.inf)
 
-    def _valid_losses(self) -> dict[Path, float]:
-        losses = {}
+    def _best_of_each_setting(self) -> list[_Validated]:
+        """Newest settings first. Losses at other lengths, or on other tokens, do not compare."""
+        alike: dict[str, list[_Validated]] = {}
         for folder in self.newest_first():
             with suppress(DamagedError):
-                losses[folder] = SavedModel.at(folder).training["valid_loss"]
-        return {folder: loss for folder, loss in losses.items() if loss is not None}
+                training = SavedModel.at(folder).training
+                if (loss := training["valid_loss"]) is not None:
+                    settings = training.get("valid_settings")
+                    validated = _Validated(folder, loss, settings)
+                    alike.setdefault(files.json_digest(settings), []).append(validated)
+        return [min(group, key=lambda validated: validated.loss) for group in alike.values()]
 
-    def record_loss(self, step: int, valid_loss: float) -> None:
+    def record_loss(self, step: int, loss: float, settings: dict[str, Any]) -> None:
         """For a checkpoint that was saved before its validation was done."""
         manifest = MODEL.read(self._folder_of(step))
-        manifest["training"]["valid_loss"] = valid_loss
+        manifest["training"] |= {"valid_loss": loss, "valid_settings": settings}
         MODEL.write(self._folder_of(step), manifest)
 
     def tidy(self, resumed_step: int) -> None:
@@ -86,9 +99,9 @@ class CheckpointStore:
             ) from None
 
     def prune(self, keep: int) -> None:
-        best = self.best()
+        best = [validated.folder for validated in self._best_of_each_setting()]
         for folder in self.newest_first()[keep:]:
-            if folder != best:
+            if folder not in best:
                 files.discard(folder)
 
     def _folder_of(self, step: int) -> Path:

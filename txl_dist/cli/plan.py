@@ -3,9 +3,9 @@
 import argparse
 import math
 
-from txl_dist import console
+from txl_dist import console, files
 from txl_dist.cli.arguments import add_config, print_json, split_config, whole_number
-from txl_dist.config import load_config, override
+from txl_dist.config import Config, build_config, load_config, override
 from txl_dist.errors import UserError
 
 
@@ -23,15 +23,9 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--gpu-memory must be above 0, not {args.gpu_memory}.")
 
     from txl_dist.bench.planner import plan
-    from txl_dist.data.locate import BUILTIN, open_corpus
     from txl_dist.train.footprint import Placement
 
-    if config.model.vocab_size is None:
-        try:
-            size = 256 if config.data.path == BUILTIN else len(open_corpus(config.data).tokenizer)
-        except UserError as error:
-            raise UserError(f"{error} Or, to plan without data, set model.vocab_size.") from None
-        config = override(config, [f"model.vocab_size={size}"])
+    config = _as_it_would_train(config)
     precision: str = config.engine.precision
     if precision == "auto":
         precision = "fp32" if args.cpu else "bf16"
@@ -55,3 +49,22 @@ def run(args: argparse.Namespace) -> None:
     console.table(title, rows)
     for warning in found["warnings"]:
         console.result(f"Warning: {warning}")
+
+
+def _as_it_would_train(config: Config) -> Config:
+    """With the shape of `run.init_from`, and the vocabulary of the data if that is here."""
+    from txl_dist.checkpoint.store import open_model
+    from txl_dist.data.corpus import CORPUS
+    from txl_dist.data.locate import BUILTIN, open_corpus
+    from txl_dist.train.compatibility import with_shape_of
+
+    if config.run.init_from:
+        return build_config(with_shape_of(open_model(config.run.init_from), config))
+    is_here = config.data.path and CORPUS.holds(files.user_path(config.data.path))
+    if config.model.vocab_size and not is_here:
+        return config
+    try:
+        size = 256 if config.data.path == BUILTIN else len(open_corpus(config.data).tokenizer)
+    except UserError as error:
+        raise UserError(f"{error} Or, to plan without data, set model.vocab_size.") from None
+    return override(config, [f"model.vocab_size={size}"])

@@ -304,6 +304,11 @@ class EvalConfig(Section):
         assert self.tgt_len is not None and self.mem_len is not None
         return self.tgt_len, self.mem_len
 
+    def scoring(self) -> dict[str, Any]:
+        """What two validation losses must share to be compared."""
+        incidental = {"every", "sample_tokens", "lanes", "precision"}
+        return self.model_dump(exclude=incidental, exclude_defaults=True)
+
 
 class CheckpointConfig(Section):
     every: NonNegativeInt = 1000

@@ -7,6 +7,7 @@ from txl_dist.checkpoint.format import SavedModel
 from txl_dist.config import Config
 from txl_dist.data.corpus import Corpus
 from txl_dist.errors import UserError
+from txl_dist.files import user_path
 
 
 def check_resume(saved: SavedModel, config: Config, corpus: Corpus) -> None:
@@ -15,8 +16,9 @@ def check_resume(saved: SavedModel, config: Config, corpus: Corpus) -> None:
     fixed += _changes(*({"train.batch_size": c.train.batch_size} for c in (saved.config, config)))
     if saved.training["corpus_fingerprint"] != corpus.fingerprint:
         fixed.append(f"the corpus at {config.data.path} is not the one that it was trained on")
-    if config.run.init_from not in (None, saved.config.run.init_from):
-        fixed.append(f"it did not start from run.init_from={config.run.init_from}")
+    began, named = saved.config.run.init_from, config.run.init_from
+    if named and not (began and user_path(began).resolve() == user_path(named).resolve()):
+        fixed.append(f"it started from {began or 'random weights'}, not run.init_from={named}")
     if config.train.steps < (step := saved.training["step"]):
         fixed.append(f"it is past train.steps={config.train.steps}, at step {step}")
     if fixed:
@@ -35,6 +37,15 @@ def check_vocabulary(saved: SavedModel, config: Config, corpus: Corpus) -> None:
             f"The model at {source} and the corpus at {config.data.path} have different "
             f"vocabularies. Prepare the text with: txl prepare ... --vocab {source}"
         )
+
+
+def with_shape_of(saved: SavedModel, config: Config) -> dict[str, Any]:
+    """The config's values, with the saved model's shape wherever it sets none."""
+    values, theirs = config.flat(), saved.config.flat()
+    for name, keys in (("model", saved.config.model.shape()), ("compress", vars(config.compress))):
+        unset = keys.keys() - getattr(config, name).model_fields_set
+        values |= {f"{name}.{key}": theirs[f"{name}.{key}"] for key in unset}
+    return values
 
 
 def check_shape(saved: SavedModel, config: Config) -> None:

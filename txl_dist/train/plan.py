@@ -113,12 +113,7 @@ def _completed(config: Config, corpus: Corpus, source: SavedModel | None) -> Con
     assert config.data.path is not None
     values = config.flat()
     if source and config.run.init_from:
-        for name, keys in (
-            ("model", source.config.model.shape()),
-            ("compress", vars(config.compress)),
-        ):
-            unset = keys.keys() - getattr(config, name).model_fields_set
-            values |= {f"{name}.{key}": source.config.flat()[f"{name}.{key}"] for key in unset}
+        values = compatibility.with_shape_of(source, config)
     declared, actual = config.model.vocab_size, len(corpus.tokenizer)
     if declared not in (None, actual):
         console.warn(f"model.vocab_size is {declared:,}, but the data has {actual:,}: using that.")

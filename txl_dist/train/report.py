@@ -79,10 +79,11 @@ class Reporter:
         return f"loss {loss:.4f}  {self._metric} {in_metric(loss, self._metric):.3f}"
 
     def _open(self, plan: RunPlan) -> dict[str, float]:
-        resolved = to_yaml(plan.config)
-        files.replace_text(plan.folder / "config.yaml", resolved)
         self._logs = Logs(plan.folder, plan.first_step)
-        if plan.first_step < plan.last_step:  # at the next step, so that a restart replaces it
+        if plan.first_step < plan.last_step:
+            resolved = to_yaml(plan.config)
+            files.replace_text(plan.folder / "config.yaml", resolved)
+            # At the next step, so that a restart replaces it.
             self._logs.text(plan.first_step + 1, "config", resolved)
         return self._logs.at_resumed_step
 

@@ -63,6 +63,8 @@ def _run(trainer: Trainer) -> bool:
 
 def _summarise(trainer: Trainer) -> None:
     state, plan = trainer.state, trainer.plan
+    if skipped := state.engine.counters.skipped_in_a_row:
+        console.warn(f"The last {skipped:,} update(s) had non-finite gradients, and were skipped.")
     console.result(f"Trained {state.step:,} of {plan.config.train.steps:,} steps, in {plan.folder}")
     if state.valid_loss is not None:
         console.result(f"Validation: {trainer.report.phrase(state.valid_loss)}{plan.corpus.caveat}")

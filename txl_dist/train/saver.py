@@ -15,6 +15,8 @@ class Saver:
     def __init__(self, plan: RunPlan, group: Group) -> None:
         self._plan, self._group, self._store = plan, group, CheckpointStore(plan.folder)
         self.saved_step, self._saved_at = plan.first_step, time.monotonic()
+        self.newest_is_untried = plan.resumed is not None  # no update has worked from its weights
+        self._scoring = plan.config.resolved_eval().scoring()
         group.on_leader(lambda: self._store.tidy(plan.first_step))
 
     def is_due(self, state: TrainState) -> bool:
@@ -33,12 +35,18 @@ class Saver:
         if state.step != self.saved_step:
             save_state(state, self._plan, self._group)
             self.saved_step, self._saved_at = state.step, time.monotonic()
+            self.newest_is_untried = True
+
+    def prune(self) -> None:
+        """Not part of a save, since only the next update shows whether its weights are good."""
+        self._group.on_leader(lambda: self._store.prune(self._plan.config.checkpoint.keep))
+        self.newest_is_untried = False
 
     def note_validation(self, state: TrainState) -> None:
         """A step that was saved before its validation was done gets its loss now."""
         loss = state.valid_loss
         if state.step == self.saved_step and loss is not None and math.isfinite(loss):
-            self._group.on_leader(lambda: self._store.record_loss(state.step, loss))
+            self._group.on_leader(lambda: self._store.record_loss(state.step, loss, self._scoring))
 
     def _take_request(self) -> bool:
         request = self._plan.folder / REQUEST_FILE
@@ -47,7 +55,4 @@ class Saver:
         return asked
 
     def _is_best(self, loss: float | None) -> bool:
-        if loss is None:
-            return False
-        best = self._store.best_loss()
-        return loss < (math.inf if best is None else best)
+        return loss is not None and loss < self._store.best_loss(self._scoring)

@@ -72,6 +72,7 @@ def save_state(state: TrainState, plan: RunPlan, group: Group) -> None:
         "micro_batch_size": plan.setup.micro_batch_size,
         "attention": plan.attention,
         "valid_loss": valid_loss if valid_loss is not None and math.isfinite(valid_loss) else None,
+        "valid_settings": plan.config.resolved_eval().scoring(),
         "averaged_steps": state.average.count,
         "engine": asdict(state.engine.counters),
     }
@@ -93,7 +94,6 @@ def save_state(state: TrainState, plan: RunPlan, group: Group) -> None:
         seals = {name: seal for own in group.gather(seals) for name, seal in own.items()}
         tokenizer = plan.corpus.tokenizer
         group.on_leader(lambda: stored.describe(folder, plan.config, tokenizer, seals, training))
-    group.on_leader(lambda: store.prune(plan.config.checkpoint.keep))
 
 
 def _share_out(shapes: dict[str, torch.Size], ranks: int) -> dict[str, int]:

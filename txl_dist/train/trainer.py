@@ -40,6 +40,7 @@ class Trainer:
                 if wishes.save or wishes.stop:
                     self.save()
                 if wishes.stop:
+                    self.prune()
                     return state.step >= last_step and not self.validation_is_due()
                 self.profiler.before_step(state.step + 1)
                 bar.advance(note=self.train_step(batches))
@@ -81,6 +82,7 @@ class Trainer:
         norm = self.state.engine.step(lr)
         if not math.isfinite(norm):
             self._recover_from_skipped_step()
+        self.prune()
         if is_averaging(self.config.optim, self.state.step):
             self.state.average.add(self.state.engine.tensors(WEIGHTS))
         return norm
@@ -108,6 +110,11 @@ class Trainer:
             self.report.sync()
             self.saver.save(self.state)
 
+    def prune(self) -> None:
+        if self.saver.newest_is_untried and not self.state.engine.counters.skipped_in_a_row:
+            with self.report.meter.paused():
+                self.saver.prune()
+
     def _seed_dropout(self, first_lane: int) -> None:
         seed = derive_seed("dropout", self.config.run.seed, self.state.step, first_lane)
         torch.default_generator.manual_seed(seed)
@@ -121,6 +128,8 @@ class Trainer:
         if in_a_row >= self.config.train.max_skipped_steps:
             saved = self.saver.saved_step
             kept = f"the checkpoint of step {saved:,} is kept" if saved else "nothing was saved"
+            if self.saver.newest_is_untried:
+                kept += " (no update has worked since: to go further back, remove it)"
             raise RunError(
                 f"The run has diverged: the {in_a_row} steps up to step {state.step:,} all had "
                 f"non-finite gradients, and {kept}. "

@@ -140,7 +140,11 @@ class Engine(ABC):
         fresh = replace(self.counters)
         batch = MicroBatch.of(torch.zeros(1, self.model.compress.rate + 1, dtype=torch.long))
         memory = self.model.empty_memory(1, 1)
+        # The step must not be skipped, even if the weights give no finite gradient.
+        hooks = [weight.register_hook(torch.zeros_like) for weight in self.parameters.values()]
         self.accumulate(batch, memory.to(self.setup.device, memory.rows[0].dtype), weight=0.0)
+        for hook in hooks:
+            hook.remove()
         self.step(lr=0.0)
         for state in self.adam.state.values():
             for moment in MOMENTS:
