@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-from txl_dist.errors import DamagedError, UserError
+from txl_dist.errors import DamagedError, UserError, explain_os_error
 
 MANIFEST = "manifest.json"
 PARTIAL = ".partial-"
@@ -154,7 +154,10 @@ class Format:
         out = out.resolve()
         self.check_free(out, overwrite)
         partial, earlier = partial_name(out), partial_name(out)
-        partial.mkdir(parents=True)
+        try:
+            partial.mkdir(parents=True)
+        except OSError as error:
+            raise explain_os_error(OSError(error.errno, error.strerror, str(out))) from None
         try:
             yield partial
             if self.check_free(out, overwrite):

@@ -69,6 +69,13 @@ def test_uniform_attention_is_observed_as_such():
     )
 
 
+def test_observed_attention_stays_within_documents():
+    text = ArrayTokens(np.arange(48), starts=np.arange(0, 48, 4))
+    for within in (False, True):
+        settings = EvalConfig(tgt_len=4, mem_len=5, within_documents=within)
+        assert (observe(tiny_model(), settings, text, 3).shares["memory"] == 0) == within
+
+
 def test_the_four_terms_add_up_to_the_score():
     seen = observe(tiny_model(), EvalConfig(tgt_len=4, mem_len=5), ArrayTokens(np.arange(50)), 1)
     weights = np.exp(sum(score_terms(seen.last[1], head=1)))

@@ -1,7 +1,11 @@
 """eval, generate and export, and the Python API beside them."""
 
 import json
+import os
 import shutil
+import sys
+from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -10,7 +14,10 @@ import txl_dist
 from tests.support import samples
 from tests.support.ranks import on_ranks, train
 from tests.support.samples import logged, saved_weights, tiny_run
+from txl_dist.checkpoint.export import write_model
+from txl_dist.checkpoint.store import open_model
 from txl_dist.cli import main
+from txl_dist.data.tokenizers import ByteTokenizer
 
 TEXT = "w1 w0 never-seen\n\nw3 w0 w1 w2 w0"
 
@@ -39,7 +46,7 @@ def test_per_token_scores_of_a_file(run, txl, tmp_path):
     (report,) = json_lines(txl("eval", run, "--json", *options).ok().out)
     rows = json_lines((tmp_path / "nll").read_text())
     assert " ".join(row["token"] for row in rows) == "w0 <unk> <eos> <eos> w3 w0 w1 w2 w0 <eos>"
-    assert (report["tokens"], report["mem_len"]) == (10, 40)
+    assert (report["tokens"], report["unknown_tokens"], report["mem_len"]) == (10, 1, 40)
     assert report["loss"] == pytest.approx(sum(row["nll"] for row in rows) / 10)
 
     model = txl_dist.load(run, mem_len=40)
@@ -47,6 +54,23 @@ def test_per_token_scores_of_a_file(run, txl, tmp_path):
     assert [token.nll for token in model.score_tokens(TEXT)] == pytest.approx(
         [r["nll"] for r in rows]
     )
+
+
+def test_per_token_scores_replace_only_earlier_scores(run, txl, tmp_path):
+    (tmp_path / "texts").mkdir()
+    (text := tmp_path / "texts/a.txt").write_text(TEXT)
+    (link := tmp_path / "link").symlink_to(tmp_path / "scores")
+    options = ["eval", run, "--text", text.parent, "--per-token"]
+    txl(*options, text).refused("overwrite")
+    assert text.read_text() == TEXT
+    for _ in range(2):
+        assert "10.0% of the tokens" in txl(*options, link).ok().err
+    assert link.is_symlink() and len(json_lines((tmp_path / "scores").read_text())) == 10
+
+
+def test_ranks_refuse_to_share_a_pipe(run, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    on_ranks(2, main, ["eval", str(run), "--text", f"{tmp_path}/pipe"]).refused("is a pipe")
 
 
 def test_several_ranks_write_the_same_file(run, txl, tmp_path):
@@ -76,6 +100,45 @@ def test_each_line_is_scored_on_its_own(run, tmp_path):
         for n, line in enumerate(lines, start=1)
         for alone in [model.score(f"\n{line}\n")]
     ]
+
+
+def test_the_api_cleans_lines_as_the_command_does(run):
+    model, saved = txl_dist.load(run), "\ufeffw1 w0\r\n\r\nw2\r\n"
+    expected = model.score_lines(["w1 w0", "", "w2"])
+    assert [line.tokens for line in expected] == [3, 1, 2]
+    assert model.score_lines(saved) == model.score_lines(saved.splitlines(True)) == expected
+
+
+def test_lines_without_a_line_end_come_with_a_warning(byte_run, capsys):
+    model = replace(txl_dist.load(byte_run), tokenizer=ByteTokenizer(dropped=b"\n"))
+    assert model.score_lines(["abc"])[0].tokens == 2
+    assert "first token goes unscored" in capsys.readouterr().err
+
+
+def test_mistakes_in_the_api(run, words):
+    for mistake, mention in [
+        (lambda: txl_dist.load(run, device="gpu"), "device gpu"),
+        (lambda: txl_dist.load(run, device="cuda"), "device cuda"),
+        (lambda: txl_dist.load(run).sample("w1", 0), "0 samples"),
+        (lambda: txl_dist.Sampling(seed=2**70), "seed"),
+        (lambda: txl_dist.Corpus(words).split("val"), "Did you mean 'valid'"),
+    ]:
+        with pytest.raises(txl_dist.TxlError, match=mention):
+            mistake()
+
+
+def test_a_diverged_model_is_named(run, txl, tmp_path):
+    saved, spoilt = open_model(run), tmp_path / "spoilt"
+    weights = ((name, weight * torch.nan) for name, weight in saved.weights().items())
+    write_model(spoilt, saved.config, saved.tokenizer, weights)
+    assert "diverged" in txl("eval", spoilt).ok().err
+    txl("recl", run, spoilt, "--step", 3, "--longest", 6, "--out", tmp_path).refused(spoilt)
+
+
+def test_the_version_and_a_closed_output(run, txl, monkeypatch):
+    assert txl("--version").ok().out.split() == ["txl_dist", version("txl_dist")]
+    monkeypatch.setattr(sys, "stdout", None)
+    txl("generate", run, "--tokens", 3).ok()
 
 
 def test_lines_end_with_their_documents(byte_run, txl, tmp_path):
@@ -154,6 +217,10 @@ def test_mistakes(run, byte_run, words, letters, txl, tmp_path):
         (["eval", run, "eval.memlen=1"], "eval.mem_len"),
         (["eval", run, "eval.mem_len=0", "eval.same_length=true"], "needs memory"),
         (["eval", run, "--per-token", tmp_path], "needs a file"),
+        (["eval", run, "--per-token", "-"], "needs a file"),
+        (["eval", run, "--data", tmp_path / "moved"], "--data DIR"),
+        (["export", run, "--out", checkpoint.with_name("step-99")], "for a checkpoint"),
+        (["export", run, "--out", tmp_path / "empty/x"], f"{tmp_path}/empty/x:"),
         (["eval", byte_run, "--best"], "eval.every"),
         (["generate", run, "--top-p", "2"], "top-p"),
         (["generate", run, "--tokens", "-1"], "whole number"),

@@ -35,6 +35,7 @@ def test_optional_keys_can_be_cleared():
         ("model.n_layers=2", "Did you mean 'model.n_layer'"),
         ("modle.d_model=2", "Did you mean 'model.d_model'"),
         ("lr=1", "Did you mean 'optim.lr'"),
+        ("run.dir=", "it should have at least 1 character"),
         ("train.steps", "key=value"),
         ("train.steps=ten", "train.steps=ten .* valid integer"),
         ("train.steps=0", "greater than 0"),

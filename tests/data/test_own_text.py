@@ -189,6 +189,22 @@ def test_bad_sources(name, content, mention, txl, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.parametrize("tokenizer", ["byte", "word", "bpe"])
+def test_a_pipe_gives_the_same_as_a_file(tokenizer, prepare, tmp_path):
+    path, options = write(tmp_path / "text", prose(200)), ["--tokenizer", tokenizer]
+    with subprocess.Popen(["cat", path], stdout=subprocess.PIPE) as cat:
+        piped = prepare(path, f"/dev/fd/{cat.stdout.fileno()}", *options)
+    assert piped.fingerprint == prepare(path, path, *options).fingerprint
+    assert {path.name for path in tmp_path.iterdir()} == {"text", "out"}
+
+
+def test_unknown_tokens_are_reported(words, txl, tmp_path):
+    known, new = write(tmp_path / "known", "w1 w2\n"), write(tmp_path / "new", "w1 odd words\n")
+    options = ["--valid", new, "--vocab", words / "vocab.json", "--out", tmp_path / "out"]
+    _, train, valid = txl("prepare", known, *options).ok().out.splitlines()
+    assert train.endswith("3 tokens") and valid.endswith("4 tokens, 50.0% unknown")
+
+
 def test_vocabulary_limits(prepare, tmp_path):
     path = write(tmp_path / "text", "a a a a a b b b b c c d e\n")
     options = [path, "--valid", path, "--tokenizer"]

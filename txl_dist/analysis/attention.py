@@ -47,16 +47,19 @@ def observe(model: TransformerXL, settings: EvalConfig, text: Tokens, segments: 
     filling = -(-(mem_len + cmem_len * model.compress.rate) // tgt_len)
     count = min(filling + segments, len(text) // tgt_len)
     ids = torch.from_numpy(text.read(0, count * tgt_len))
+    starts = torch.from_numpy(text.starts(0, len(ids))) & bool(settings.within_documents)
 
     memory, seen = model.empty_memory(1, mem_len, cmem_len), min(segments, count)
     keys = memory.capacity + tgt_len
     by_distance = torch.zeros(len(model.layers), model.config.n_head, keys)
     by_place = torch.zeros(keys)
     distance = (torch.arange(keys)[-tgt_len:, None] - torch.arange(keys)).clamp(min=0).flatten()
-    for number, segment in enumerate(ids.split(tgt_len)):
+    for number, (segment, marks) in enumerate(
+        zip(ids.split(tgt_len), starts.split(tgt_len), strict=True)
+    ):
         with _Recorder(model) as last:
             _, memory, _ = model.encode(
-                segment[None], memory, None, settings.same_length, settings.clamp_len
+                segment[None], memory, marks[None], settings.same_length, settings.clamp_len
             )
         for layer, operands in enumerate(last if number >= count - seen else ()):
             weights = probabilities(*operands)[0].float().cpu() / (seen * tgt_len)

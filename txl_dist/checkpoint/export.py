@@ -20,6 +20,8 @@ def write_model(
 ) -> None:
     if MODEL.holds(out) and SavedModel.at(out).training:
         raise UserError(f"{out} is a checkpoint, which an export never replaces.")
+    if out.resolve().match("checkpoints/step-*"):
+        raise UserError(f"A run would take {out} for a checkpoint. Choose another --out.")
     with MODEL.create(out, overwrite) as folder:
         writer = TensorWriter(folder, WEIGHTS)
         for name, tensor in weights:

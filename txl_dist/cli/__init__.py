@@ -8,6 +8,8 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
 from typing import NoReturn
 
 from txl_dist import console
@@ -35,6 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115 (None if it was closed)
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except TxlError as error:
@@ -51,6 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     if not argv or argv[0] in ("-h", "--help"):
         console.result(_overview())
+        return 0
+    if argv[0] == "--version":
+        console.result(f"txl_dist {version('txl_dist')}")
         return 0
     if argv[0].startswith("--local_rank=") and len(argv) > 1:  # from `deepspeed --module`
         argv = argv[1:]
@@ -73,4 +79,6 @@ def _overview() -> str:
     for name, module in COMMANDS.items():
         summary = (import_module(f"{__name__}.{module}").__doc__ or "").partition("\n")[0]
         lines.append(f"  {name:<10} {summary}")
-    return "\n".join([*lines, "", "txl COMMAND --help describes each."])
+    return "\n".join(
+        [*lines, "", "txl COMMAND --help describes each, and txl --version names the release."]
+    )

@@ -6,6 +6,7 @@ the eval.lanes pieces of the text, and the result stays the same.
 
 import argparse
 import json
+import math
 from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
@@ -19,6 +20,7 @@ from txl_dist.cli.arguments import (
 )
 from txl_dist.cli.models import add_model, add_text, open_language_model, open_text
 from txl_dist.cli.ranks import ranks
+from txl_dist.data.finding import find_files
 from txl_dist.errors import UserError
 
 if TYPE_CHECKING:
@@ -42,9 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.lines and (args.per_token or not args.text):
         raise UserError("--lines needs --text, and does not go with --per-token.")
-    if args.text and args.per_token and args.per_token.resolve() == Path(args.text).resolve():
-        raise UserError("--per-token would overwrite the --text file. Name another.")
     with ranks() as group:
+        with group.together():
+            if args.text and group.size > 1 and not all(map(Path.is_file, find_files([args.text]))):
+                raise UserError(f"{args.text} is a pipe, which ranks cannot share. Name a file.")
         model = open_language_model(args.model, args.overrides, group, args.best)
         (_score_lines if args.lines else _score_whole)(args, model, group)
 
@@ -67,6 +70,12 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
 
     names = ("tokens", "loss", "bpc", "ppl", "tokens_per_s")
     report = {name: getattr(score, name) for name in names} | about
+    if model.tokenizer.unknown is not None:
+        report["unknown_tokens"] = text.count(model.tokenizer.unknown, offset=1)
+    if args.text and (unknown := report.get("unknown_tokens")):
+        console.warn(f"{unknown / score.tokens:.1%} of the tokens were scored as the unknown one.")
+    if not math.isfinite(score.loss):
+        console.warn("The loss is not a number: the model's weights have diverged.")
     if "words" in about:
         report["word_ppl"] = perplexity(score.nats / about["words"])
     report |= settings.model_dump(exclude={"every", "valid_tokens", "sample_tokens"})

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
         prompt = os.fsencode(args.prompt)
         if model.tokenizer.kind != "byte":
             prompt = "".join(text.decode([prompt], "The prompt", args.encoding)).encode()
-    if unknown := model.tokenizer.count_unknown(prompt):
+    if unknown := model.tokenizer.encode(prompt).tolist().count(model.tokenizer.unknown):
         console.warn(f"{unknown:,} of the prompt's tokens are not in the vocabulary.")
 
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]

@@ -47,6 +47,7 @@ def open_text(
     args: argparse.Namespace, model: "LanguageModel", model_path: str
 ) -> tuple["Tokens", dict[str, Any]]:
     """The tokens that the arguments of `add_text` name, and what to report of them."""
+    from txl_dist.data.corpus import MissingCorpusError
     from txl_dist.data.locate import open_corpus
     from txl_dist.data.tokenize import tokenize_sources
 
@@ -57,7 +58,10 @@ def open_text(
     path, split = args.data or model.config.data.path, args.split or "valid"
     if path is None:
         raise UserError("This model names no corpus. Give --data DIR or --text FILE.")
-    corpus = open_corpus(model.config.data.model_copy(update={"path": path}))
+    try:
+        corpus = open_corpus(model.config.data.model_copy(update={"path": path}))
+    except MissingCorpusError:
+        raise UserError(f"There is no corpus at {path}. Give --data DIR or --text FILE.") from None
     if corpus.tokenizer.fingerprint != model.tokenizer.fingerprint:
         raise UserError(
             f"{path} and the model have different vocabularies. "

@@ -7,17 +7,20 @@ txl prepare NAME --out DIR          enwik8, text8, wikitext-2, wikitext-103, ptb
 import argparse
 import signal
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from txl_dist import console
+from txl_dist import console, files
 from txl_dist.cli.arguments import add_out, add_reading, whole_number
 from txl_dist.data.datasets.catalog import NAMES
 from txl_dist.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
     from txl_dist.data.corpus import Corpus
+    from txl_dist.data.sources import Sources
     from txl_dist.data.tokenizers import Tokenizer
+    from txl_dist.data.vocabulary import VocabularyBuilder
 
 _FOR_OWN_TEXT = ("tokenizer", "valid", "test", "encoding", "text_field", "vocab_size", "min_count")
 _FOR_BENCHMARKS = ("from", "mirror", "accept_non_canonical", "protocol", "shuffles")
@@ -71,7 +74,10 @@ def run(args: argparse.Namespace) -> None:
     title = f"{args.out}: {len(corpus.tokenizer):,} {corpus.tokenizer.kind} symbols"
     console.result(title + corpus.caveat)
     for name in corpus.manifest["splits"]:
-        console.result(f"  {name:<5} {len(corpus.split(name)):>13,} tokens")
+        split = corpus.split(name)
+        unknown = 0 if is_benchmark else split.count(corpus.tokenizer.unknown)
+        share = f", {unknown / len(split):.1%} unknown" if unknown else ""
+        console.result(f"  {name:<5} {len(split):>13,} tokens{share}")
 
 
 def _refuse(args: argparse.Namespace, options: tuple[str, ...], reason: str) -> None:
@@ -104,13 +110,10 @@ def _benchmark(args: argparse.Namespace) -> "Corpus":
 
 
 def _own_text(args: argparse.Namespace) -> "Corpus":
-    from txl_dist.data import vocabulary
     from txl_dist.data.corpus import CORPUS
-    from txl_dist.data.finding import find_files
-    from txl_dist.data.prepare import HELD_OUT_SHARE, prepare
+    from txl_dist.data.finding import find_files, rereadable
+    from txl_dist.data.prepare import prepare
     from txl_dist.data.sources import Sources
-    from txl_dist.data.subwords import train_subwords
-    from txl_dist.data.tokenizers import ByteTokenizer
 
     hint = did_you_mean(args.sources[0], NAMES)
     _refuse(args, _FOR_BENCHMARKS, f"to your own text, only to a benchmark. {hint[:-1]}")
@@ -123,29 +126,33 @@ def _own_text(args: argparse.Namespace) -> "Corpus":
     paths["train"] = _without(
         paths["train"], [p for s in paths if s != "train" for p in paths[s]], args.out
     )
-    splits = {
-        name: Sources(found, args.encoding, args.text_field, name) for name, found in paths.items()
-    }
+    with ExitStack() as stack:
+        if args.tokenizer == "bpe" and not args.vocab:  # its merges take a pass of their own
+            paths["train"] = stack.enter_context(rereadable(paths["train"], args.out.resolve()))
+        splits = {
+            name: Sources(paths[name], args.encoding, args.text_field, name) for name in paths
+        }
+        return prepare(splits, _vocabulary(args, splits), args.out, overwrite=args.overwrite)
 
-    kind, limits = args.tokenizer or "byte", vocabulary.Limits(args.vocab_size, args.min_count or 1)
-    builder: vocabulary.VocabularyBuilder
+
+def _vocabulary(args: argparse.Namespace, splits: dict[str, "Sources"]) -> "VocabularyBuilder":
+    from txl_dist.data.prepare import HELD_OUT_SHARE
+    from txl_dist.data.subwords import train_subwords
+    from txl_dist.data.tokenizers import ByteTokenizer
+    from txl_dist.data.vocabulary import CharVocabulary, FixedVocabulary, Limits, WordVocabulary
+
     if args.vocab:
         _refuse(args, ("vocab_size", "min_count"), "to a given --vocab")
-        tokenizer = _read_vocabulary(args.vocab, args.tokenizer)
-        builder = vocabulary.FixedVocabulary(tokenizer)
-    elif kind == "byte":
+        return FixedVocabulary(_read_vocabulary(args.vocab, args.tokenizer))
+    if args.tokenizer in (None, "byte"):
         _refuse(args, ("vocab_size", "min_count"), "to bytes. Choose a --tokenizer")
-        builder = vocabulary.FixedVocabulary(ByteTokenizer())
-    elif kind == "bpe":
+        return FixedVocabulary(ByteTokenizer())
+    if args.tokenizer == "bpe":
         _refuse(args, ("min_count",), "to bpe")
         share = 1 - 2 * HELD_OUT_SHARE if len(splits) == 1 else 1
-        builder = vocabulary.FixedVocabulary(
-            train_subwords(splits["train"], args.vocab_size, share)
-        )
-    else:
-        counted = vocabulary.WordVocabulary if kind == "word" else vocabulary.CharVocabulary
-        builder = counted(limits)
-    return prepare(splits, builder, args.out, overwrite=args.overwrite)
+        return FixedVocabulary(train_subwords(splits["train"], args.vocab_size, share))
+    limits = Limits(args.vocab_size, args.min_count or 1)
+    return WordVocabulary(limits) if args.tokenizer == "word" else CharVocabulary(limits)
 
 
 def _without(training: list[Path], held_out: list[Path], out: Path) -> list[Path]:
@@ -164,10 +171,12 @@ def _without(training: list[Path], held_out: list[Path], out: Path) -> list[Path
 def _read_vocabulary(path: Path, kind: str | None) -> "Tokenizer":
     from txl_dist.data.corpus import CORPUS, Corpus
     from txl_dist.data.subwords import SubwordTokenizer
-    from txl_dist.data.tokenizers import WordTokenizer
+    from txl_dist.data.tokenizers import VOCAB_FILE, WordTokenizer
     from txl_dist.data.vocabulary import read_word_list
 
     tokenizer: Tokenizer
+    if path.name == VOCAB_FILE and path.with_name(files.MANIFEST).is_file():
+        path = path.parent  # this project's own, and no tokenizer.json
     if CORPUS.holds(path):
         tokenizer = Corpus(path).tokenizer
     elif path.is_dir():

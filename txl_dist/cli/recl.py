@@ -52,6 +52,8 @@ def run(args: argparse.Namespace) -> None:
         for i, model in enumerate(models):
             for j, context in enumerate(contexts):
                 losses[i, j] = recl.losses_given(model, text, targets, context)
+                if not np.isfinite(losses[i, j]).all():  # it would spoil the whole group's baseline
+                    raise UserError(f"The weights of {names[i]} have diverged. Leave it out.")
                 bar.advance(context)
     lengths = {r: recl.effective_lengths(losses, contexts, r) for r in recl.FRACTIONS}
     gains = {r: recl.relative_gains(losses, r) for r in recl.FRACTIONS}

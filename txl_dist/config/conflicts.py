@@ -23,7 +23,7 @@ def conflicts(config: "Config") -> Iterator[str]:
         ("eval.tgt_len", settings.lengths[0], settings.cmem_len),
     ):
         if compressed and length % compress.rate:
-            yield f"compress.rate={compress.rate} does not divide {key}={length}. Change either."
+            yield f"compress.rate={compress.rate} does not divide {key}={length}. Use a multiple."
     only_relative = {
         "model.untie_r": model.untie_r,
         "compress.cmem_len": compress.cmem_len,

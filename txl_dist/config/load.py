@@ -1,6 +1,7 @@
 """From a preset or YAML file, and `key=value` overrides, to a checked `Config`."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import NoneType
@@ -135,7 +136,8 @@ def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
     # A key that takes several types fails once for each.
     problems = [first, *(other for other in others if other["loc"][:2] == first["loc"][:2])]
     wanted = " or ".join(
-        problem["msg"].removeprefix("Input ").partition(", unable")[0] for problem in problems
+        re.sub("^(Input|String) ", "", problem["msg"]).partition(", unable")[0]
+        for problem in problems
     )
     key = ".".join(map(str, first["loc"][:2]))
     return f"{key}={values[key]} is not allowed: it {wanted}."

@@ -13,9 +13,10 @@ import numpy as np
 from txl_dist import files
 from txl_dist.data.shards import Chunk, map_shard
 from txl_dist.data.tokenizers import VOCAB_FILE, Tokenizer, load_tokenizer
-from txl_dist.errors import DamagedError, UserError
+from txl_dist.errors import DamagedError, UserError, did_you_mean
 
 CORPUS = files.Format("txl_dist corpus", version=1)
+SPLITS = ("train", "valid", "test")
 OPEN_SHARDS = 512  # each holds a file descriptor, and the usual limit is 1,024
 
 
@@ -45,6 +46,11 @@ class Tokens(ABC):
             marks[chunk.starts[first:last].astype(np.int64) - start + done] = True
             done += stop - start
         return marks
+
+    def count(self, token: int | None, offset: int = 0) -> int:
+        """How often `token` occurs from `offset` to the end."""
+        spans = () if token is None else self._spans(offset, len(self) - offset)
+        return sum(int((chunk.tokens[start:stop] == token).sum()) for chunk, start, stop in spans)
 
     def _spans(self, offset: int, count: int) -> Iterator[tuple[Chunk, int, int]]:
         while count > 0:
@@ -125,9 +131,9 @@ class Corpus:
 
     def split(self, name: str) -> Split:
         if name not in self.manifest["splits"]:
-            raise UserError(
-                f"{self.location} has no {name} split. Prepare it again with --{name} PATH."
-            )
+            mend = f"Prepare it again with --{name} PATH."
+            mend = mend if name in SPLITS else did_you_mean(name, SPLITS)
+            raise UserError(f"{self.location} has no {name} split. {mend}")
         return Split(self, self.manifest["splits"][name])
 
     def shard(self, name: str) -> list[Chunk]:

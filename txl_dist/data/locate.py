@@ -43,7 +43,9 @@ def open_corpus(data: DataConfig) -> Corpus:
     except MissingCorpusError as error:
         source, out = data.dataset or "YOUR_TEXT", "FOLDER"
         out = out if Path(data.path).exists() else shlex.quote(data.path)
-        raise UserError(f"{error} Make it with: txl prepare {source} --out {out}") from None
+        raise MissingCorpusError(
+            f"{error} Make it with: txl prepare {source} --out {out}"
+        ) from None
 
 
 def absolute(path: str) -> str:

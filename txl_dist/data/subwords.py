@@ -53,6 +53,12 @@ class SubwordTokenizer(Tokenizer):
     def _size(self) -> int:
         return max(self._inner.get_vocab().values()) + 1
 
+    @property
+    def unknown(self) -> int | None:
+        model = self._definition["model"]
+        symbol = model.get("unk_token")
+        return self._inner.token_to_id(symbol) if symbol else model.get("unk_id")
+
     def encode(self, piece: bytes) -> np.ndarray:
         content = piece.decode(errors="replace")
         try:

@@ -51,8 +51,10 @@ class Tokenizer(ABC):
     def label(self, token: int) -> str:
         return self.spell(token).decode(errors="backslashreplace")
 
-    def count_unknown(self, piece: bytes) -> int:
-        return 0
+    @property
+    def unknown(self) -> int | None:
+        """The id that stands for whatever the vocabulary lacks, if there is one."""
+        return None
 
     @cached_property
     def line_end(self) -> np.ndarray:
@@ -131,8 +133,9 @@ class CharTokenizer(Tokenizer):
     def encode(self, piece: bytes) -> np.ndarray:
         return self._ids[code_points(piece)]
 
-    def count_unknown(self, piece: bytes) -> int:
-        return int((self.encode(piece) == self.symbols.index(self.UNKNOWN)).sum())
+    @property
+    def unknown(self) -> int:
+        return self.symbols.index(self.UNKNOWN)
 
     def spell(self, token: int, previous: int | None = None) -> bytes:
         return self.symbols[token].encode()
@@ -182,14 +185,15 @@ class WordTokenizer(Tokenizer):
 
     def encode(self, piece: bytes) -> np.ndarray:
         words = self.split(piece)
-        unknown = -1 if self.unk is None else self.ids[self.unk]
+        unknown = -1 if self.unknown is None else self.unknown
         ids = np.fromiter(map(self.ids.get, words, repeat(unknown)), np.int32, len(words))
         if (ids < 0).any():
             raise UserError(f"The vocabulary has neither {words[ids.argmin()]!r} nor <unk>.")
         return ids
 
-    def count_unknown(self, piece: bytes) -> int:
-        return sum(word not in self.ids for word in self.split(piece))
+    @property
+    def unknown(self) -> int | None:
+        return None if self.unk is None else self.ids[self.unk]
 
     def spell(self, token: int, previous: int | None = None) -> bytes:
         if self.symbols[token] == self.eos:

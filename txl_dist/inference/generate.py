@@ -32,6 +32,8 @@ class Sampling:
             raise UserError(f"top-p must be above 0 and at most 1, not {self.top_p}.")
         if not 0 <= self.temperature < math.inf:
             raise UserError(f"The temperature must be 0 or more, not {self.temperature}.")
+        if self.seed is not None and not 0 <= self.seed < 2**63:
+            raise UserError(f"The seed must be from 0 to 2^63 - 1, not {self.seed}.")
 
     def draw(self, log_probabilities: Tensor, generator: torch.Generator) -> Tensor:
         """[B, vocab_size] to [B, 1]."""

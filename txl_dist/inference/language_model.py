@@ -14,11 +14,11 @@ from txl_dist.cluster.group import Group
 from txl_dist.config import Config, build_config
 from txl_dist.data.corpus import ArrayTokens
 from txl_dist.data.tokenizers import Tokenizer
-from txl_dist.errors import UserError
+from txl_dist.errors import UserError, one_line
 from txl_dist.inference.evaluate import Recorder, Score, evaluate
 from txl_dist.inference.frozen import frozen_model, inference_attention
 from txl_dist.inference.generate import Sampling, Speller, generate
-from txl_dist.inference.lines import LineScore, score_lines
+from txl_dist.inference.lines import LineScore, score_lines, split_lines
 from txl_dist.model import TransformerXL
 
 Text = str | bytes
@@ -48,14 +48,14 @@ class LanguageModel:
         pairs = zip(ids[1:].tolist(), losses[1:].tolist(), strict=True)
         return [TokenScore(self.tokenizer.label(token), token, nll) for token, nll in pairs]
 
-    def score_lines(self, lines: Iterable[Text]) -> list[LineScore]:
-        """Each line on its own, as `txl eval --lines` does."""
-        settings, encoded = self.config.resolved_eval(), map(_as_bytes, lines)
-        return list(
-            score_lines(
-                self.model, self.tokenizer, settings, encoded, Group(device=self.model.device)
-            )
-        )
+    def score_lines(self, lines: Text | Iterable[Text]) -> list[LineScore]:
+        """Each line on its own, as `txl eval --lines` does: of one text, or given one by one."""
+        if isinstance(lines, Text):
+            clean = split_lines(self._pieces(lines))
+        else:
+            clean = (b"".join(self._pieces(line)).removesuffix(b"\n") for line in lines)
+        settings, alone = self.config.resolved_eval(), Group(device=self.model.device)
+        return list(score_lines(self.model, self.tokenizer, settings, clean, alone))
 
     def generate(self, prompt: Text, tokens: int = 200, sampling: Sampling | None = None) -> str:
         """The continuation, without the prompt."""
@@ -72,6 +72,8 @@ class LanguageModel:
         self, prompt: Text, tokens: int = 200, sampling: Sampling | None = None, samples: int = 1
     ) -> Iterator[list[str]]:
         """Yields each sample's next bit of text, which is empty in the middle of a character."""
+        if samples < 1 or tokens < 0:
+            raise UserError(f"Cannot draw {samples} samples of {tokens} tokens.")
         ids = self.tokenizer.encode(_as_bytes(prompt)).tolist() or self.tokenizer.line_end.tolist()
         if not ids:
             raise UserError("The prompt is empty, and this model has no line end to start from.")
@@ -81,9 +83,12 @@ class LanguageModel:
             yield list(map(Speller.add, spellers, drawn))
         yield [speller.finish() for speller in spellers]
 
+    def _pieces(self, text: Text) -> Iterator[bytes]:
+        return self.tokenizer.pieces([_as_bytes(text)], "The text", None)
+
     def _document(self, text: Text) -> np.ndarray:
-        pieces = self.tokenizer.pieces([_as_bytes(text)], "The text", None)
-        return np.concatenate([np.empty(0, np.int64), *map(self.tokenizer.encode, pieces)])
+        parts = map(self.tokenizer.encode, self._pieces(text))
+        return np.concatenate([np.empty(0, np.int64), *parts])
 
     def _evaluate(self, ids: np.ndarray, record: Recorder | None = None) -> Score:
         score = evaluate(self.model, ArrayTokens(ids), self.config.resolved_eval(), record=record)
@@ -100,7 +105,10 @@ def load(
 ) -> LanguageModel:
     """Opens a run folder, a checkpoint or an export. Keywords are `eval` keys, as `mem_len=64`."""
     changes = {f"eval.{key}": value for key, value in eval_keys.items()}
-    group = Group(device=None if device is None else torch.device(device))
+    try:
+        group = Group(device=None if device is None else torch.empty(0, device=device).device)
+    except (RuntimeError, AssertionError) as error:
+        raise UserError(f"The device {device} cannot be used ({one_line(error)}).") from None
     return from_saved(open_model(path), changes, group)
 
 

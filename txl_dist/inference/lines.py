@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from txl_dist import console
 from txl_dist.cluster.group import Group
 from txl_dist.config import EvalConfig
 from txl_dist.data.tokenizers import Tokenizer
@@ -40,6 +41,8 @@ def score_lines(
     group: Group,
 ) -> Iterator[LineScore]:
     """A line end is the context, so every token is scored, the line's own end included."""
+    if not len(tokenizer.line_end):
+        console.warn("The vocabulary has no line end, so each line's first token goes unscored.")
     lanes, step = batching(model, settings)
     stream, lines = open_stream(model, settings, lanes), iter(lines)
     while True:

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from txl_dist.errors import UserError
 from txl_dist.inference.evaluate import Recorder
 
 BLOCK = 1 << 16
+FIRST_BYTES = b'{"token": '
 
 
 @contextmanager
@@ -26,6 +27,8 @@ def per_token_file(
     path: Path, text: Tokens, tokenizer: Tokenizer, group: Group
 ) -> Iterator[Recorder]:
     """Each rank fills its own places in a sparse file of floats; rank 0 then adds the files up."""
+    group.on_leader(lambda: _check_replaceable(path))
+    path = path.resolve()  # so that a link's target is replaced, and not the link
     scratch = group.on_leader(lambda: _scratch_beside(path))
     try:
         with group.together():
@@ -40,10 +43,16 @@ def per_token_file(
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _scratch_beside(path: Path) -> Path:
-    if path.exists() and not path.is_file():
+def _check_replaceable(path: Path) -> None:
+    if str(path) == "-" or (path.exists() and not path.is_file()):
         raise UserError(f"--per-token needs a file to write, and {path} is not one.")
-    scratch = files.partial_name(path.absolute())
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        if file.read(len(FIRST_BYTES)) not in (b"", FIRST_BYTES):
+            raise UserError(f"--per-token would overwrite {path}, which holds no earlier scores.")
+
+
+def _scratch_beside(path: Path) -> Path:
+    scratch = files.partial_name(path)
     scratch.mkdir(parents=True)
     return scratch
 

@@ -10,6 +10,7 @@ from txl_dist import console
 from txl_dist.checkpoint.importers.original import from_original
 from txl_dist.checkpoint.importers.recognise import HUGGING_FACE, NVIDIA, Foreign
 from txl_dist.config import Config, ModelConfig, build_config, override
+from txl_dist.config.load import parse_overrides
 from txl_dist.errors import UserError
 from txl_dist.model.counts import parameter_shapes
 
@@ -26,7 +27,7 @@ def translate(foreign: Foreign, overrides: list[str]) -> tuple[Config, dict[str,
     for name, allowed in _SUPPORTED.items():
         if (value := foreign.settings.get(name, allowed[0])) not in allowed:
             raise UserError(f"{foreign.path} has {name}={value}, which txl_dist does not support.")
-    if not foreign.settings and not overrides:
+    if not foreign.settings and "model.pre_lnorm" not in parse_overrides(overrides):
         console.warn(
             f"{foreign.path} holds only tensors. Assuming post-norm layers and the default "
             "lengths; say otherwise with model.pre_lnorm=true, train.mem_len=N and the like."

@@ -10,7 +10,7 @@ import numpy as np
 
 from txl_dist import console, files
 from txl_dist.data.archives import BLOCK_BYTES
-from txl_dist.data.corpus import CORPUS, Corpus
+from txl_dist.data.corpus import CORPUS, SPLITS, Corpus
 from txl_dist.data.datasets import pg19
 from txl_dist.data.datasets.catalog import CATALOG
 from txl_dist.data.datasets.obtain import Copy, download_dataset, find_copy
@@ -27,7 +27,6 @@ from txl_dist.data.vocabulary import (
 )
 from txl_dist.errors import RunError, UserError
 
-SPLITS = ("train", "valid", "test")
 LM1B_SHUFFLES = 4
 
 
