@@ -1,4 +1,5 @@
 import pytest
+from filelock import FileLock
 
 from tests.support import samples
 from tests.support.ranks import train, wait_until
@@ -38,14 +39,17 @@ def test_a_lane_fetches_only_its_shard_and_then_the_next_ahead_of_time(site, loc
     wait_until(lambda: "c/train-000002.tar" in fetched(site), "the prefetch")
 
 
-def test_the_cache_stays_within_its_bound(site, local, tmp_path):
+@pytest.mark.parametrize("always_prefetched", [False, True])
+def test_the_cache_stays_within_its_bound(always_prefetched, site, local, tmp_path):
     corpus, bound = remote(site, local, tmp_path, 4)
-    for offset in range(0, 2 * len(local.split("train")), 100):
-        assert (
-            corpus.split("train").read(offset, 100) == local.split("train").read(offset, 100)
-        ).all()
-        assert len(list((tmp_path / "shards").glob("*.shard"))) <= 4 and len(corpus._open) <= 5
-    assert sum(path.stat().st_size for path in (tmp_path / "shards").glob("*.shard")) <= bound
+    for number, name in enumerate(2 * corpus.manifest["splits"]["train"]["shards"][:20]):
+        if always_prefetched:
+            corpus.will_need(name)
+            wait_until(corpus._path(name).exists, "the prefetch")
+        ours, expected = (c.split("train").read(number % 20 * 240, 240) for c in (corpus, local))
+        assert (ours == expected).all() and len(corpus._open) <= 5
+        with FileLock(tmp_path / "shards/eviction.lock"):
+            assert sum(path.stat().st_size for path in tmp_path.glob("shards/*.shard")) <= bound
     with pytest.raises(UserError, match="cache_gib"):
         corpus.expect_readers(3)
 

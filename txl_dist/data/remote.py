@@ -41,9 +41,9 @@ class RemoteCorpus(Corpus):
             )
 
     def shard(self, name: str) -> list[Chunk]:
-        try:
+        with suppress(FileNotFoundError):
             os.utime(self._path(name))
-        except FileNotFoundError:
+        if name not in self._open or not self._path(name).exists():
             # A mapped file keeps its disk space, so let go of those that the cache has dropped.
             for gone in [other for other in self._open if not self._path(other).exists()]:
                 del self._open[gone]
