@@ -162,6 +162,11 @@ def test_auto_keeps_the_micro_batch_size_of_the_checkpoint(straight, stopped, wo
     assert logged(stopped) == pytest.approx(logged(straight), abs=1e-4)
 
 
+def test_a_start_that_saves_nothing_deletes_nothing(stopped, words):
+    train(1, tiny_run(words, stopped, "train.stop_at=6", "checkpoint.keep=1")).ok()
+    assert checkpoints(stopped) == ["step-00000003", "step-00000006"]
+
+
 def test_a_finished_run_is_left_as_it_is(straight, words, tmp_path):
     folder = shutil.copytree(straight, tmp_path / "run")
     assert "Trained 12 of 12" in train(1, tiny_run(words, folder, "optim.lr=0.5")).ok().out

@@ -73,11 +73,9 @@ def run(args: argparse.Namespace) -> None:
     corpus = _benchmark(args) if is_benchmark else _own_text(args)
     title = f"{args.out}: {len(corpus.tokenizer):,} {corpus.tokenizer.kind} symbols"
     console.result(title + corpus.caveat)
-    for name in corpus.manifest["splits"]:
-        split = corpus.split(name)
-        unknown = 0 if is_benchmark else split.count(corpus.tokenizer.unknown)
-        share = f", {unknown / len(split):.1%} unknown" if unknown else ""
-        console.result(f"  {name:<5} {len(split):>13,} tokens{share}")
+    for name, split in corpus.manifest["splits"].items():
+        share = f", {split['unknown'] / split['tokens']:.1%} unknown" if split["unknown"] else ""
+        console.result(f"  {name:<5} {split['tokens']:>13,} tokens{share}")
 
 
 def _refuse(args: argparse.Namespace, options: tuple[str, ...], reason: str) -> None:

@@ -85,7 +85,10 @@ def _write(
     training_ids = (chunk.tokens for chunk in stretches["train"].chunks(CHUNK_TOKENS))
     tokenizer, final_ids = vocabulary.finish(training_ids)
     final_ids = final_ids.astype(token_dtype(len(tokenizer)))
-    splits = {name: _write_split(folder, name, part, final_ids) for name, part in stretches.items()}
+    splits = {
+        name: _write_split(folder, name, part, final_ids, tokenizer.unknown)
+        for name, part in stretches.items()
+    }
     shards = [shard for split in splits.values() for shard in split["shards"]]
     contents = {name: split["sha256"] for name, split in splits.items()}
     manifest = {
@@ -102,7 +105,7 @@ def _write(
 
 
 def _write_split(
-    folder: Path, name: str, stretch: Stretch, final_ids: np.ndarray
+    folder: Path, name: str, stretch: Stretch, final_ids: np.ndarray, unknown_id: int | None
 ) -> dict[str, Any]:
     chunks = (
         Chunk(final_ids[chunk.tokens], chunk.starts.astype(np.uint32))
@@ -110,7 +113,7 @@ def _write_split(
     )
     shards: list[str] = []
     # Of the tokens and not of the tars, so that a fingerprint outlives a library's upgrade.
-    content = hashlib.sha256()
+    content, unknown = hashlib.sha256(), 0
     with console.progress(f"writing {name}", stretch.length) as bar:
         while batch := list(islice(chunks, CHUNKS_PER_SHARD)):
             shard = f"{name}-{len(shards):06d}.tar"
@@ -118,5 +121,11 @@ def _write_split(
             shards.append(shard)
             for chunk in batch:
                 content.update(chunk.tokens.tobytes())
+                unknown += 0 if unknown_id is None else int((chunk.tokens == unknown_id).sum())
                 bar.advance(len(chunk.tokens))
-    return {"tokens": stretch.length, "sha256": content.hexdigest(), "shards": shards}
+    return {
+        "tokens": stretch.length,
+        "sha256": content.hexdigest(),
+        "shards": shards,
+        "unknown": unknown,
+    }

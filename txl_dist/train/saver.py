@@ -39,7 +39,8 @@ class Saver:
 
     def prune(self) -> None:
         """Not part of a save, since only the next update shows whether its weights are good."""
-        self._group.on_leader(lambda: self._store.prune(self._plan.config.checkpoint.keep))
+        if self.saved_step > self._plan.first_step:  # a start that saves nothing deletes nothing
+            self._group.on_leader(lambda: self._store.prune(self._plan.config.checkpoint.keep))
         self.newest_is_untried = False
 
     def note_validation(self, state: TrainState) -> None:
