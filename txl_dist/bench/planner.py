@@ -15,9 +15,8 @@ ASSUMED_FLOPS_PER_S, ASSUMED_BYTES_PER_S = 400e12, 360e9
 def plan(config: Config, place: Placement, capacity: float) -> dict[str, Any]:
     train = config.train
     lanes = lanes_of_rank(train.batch_size, 0, place.ranks)
-    if train.micro_batch_size != "auto":
-        micro_batches(lanes, train.micro_batch_size)
     pinned = 1 if train.micro_batch_size == "auto" else train.micro_batch_size
+    micro_batches(lanes, pinned)  # refuses a size that does not divide them
     flops = training_flops_per_token(config)
     tokens = train.steps * train.batch_size * train.tgt_len
     stages = [_at_stage(config, stage, place, capacity) for stage in range(4)]

@@ -45,18 +45,15 @@ class ExpansionLimit:
         size = path.stat().st_size if path.is_file() else float("inf")  # a pipe has none
         self._allowed = max(size * MAX_EXPANSION, ALWAYS_ALLOWED_BYTES)
 
-    def spend(self, amount: int) -> None:
-        self._used += amount
-        if self._used > self._allowed:
-            raise UserError(
-                f"{self._path} expands to over {MAX_EXPANSION} times its size. "
-                "If it really is text, unpack it first."
-            )
-
     def blocks(self, stream: IO[bytes], name: str) -> Iterator[bytes]:
         with reading(name):
             while block := stream.read(BLOCK_BYTES):
-                self.spend(len(block))
+                self._used += len(block)
+                if self._used > self._allowed:
+                    raise UserError(
+                        f"{self._path} expands to over {MAX_EXPANSION} times its size. "
+                        "If it really is text, unpack it first."
+                    )
                 yield block
 
     def copy(self, stream: IO[bytes], path: Path) -> None:

@@ -47,9 +47,9 @@ class Tokens(ABC):
             done += stop - start
         return marks
 
-    def count(self, token: int | None, offset: int = 0) -> int:
+    def count(self, token: int, offset: int) -> int:
         """How often `token` occurs from `offset` to the end."""
-        spans = () if token is None else self._spans(offset, len(self) - offset)
+        spans = self._spans(offset, len(self) - offset)
         return sum(int((chunk.tokens[start:stop] == token).sum()) for chunk, start, stop in spans)
 
     def _spans(self, offset: int, count: int) -> Iterator[tuple[Chunk, int, int]]:

@@ -1,15 +1,23 @@
 """How large a model is and how much work it does, from its config alone."""
 
+from collections.abc import Mapping
+from functools import cache
+
 import torch
 
-from txl_dist.config import Config
+from txl_dist.config import CompressConfig, Config, ModelConfig
 from txl_dist.model.transformer import TransformerXL
 
 
-def parameter_shapes(config: Config) -> dict[str, torch.Size]:
+def parameter_shapes(config: Config) -> Mapping[str, torch.Size]:
     """By parameter name. A tied tensor appears once."""
+    return _shapes(config.model, config.compress)
+
+
+@cache  # planning asks again for each micro-batch size and stage that it tries
+def _shapes(config: ModelConfig, compress: CompressConfig) -> Mapping[str, torch.Size]:
     with torch.device("meta"):
-        model = TransformerXL(config.model, compress=config.compress)
+        model = TransformerXL(config, compress=compress)
     return {name: weight.shape for name, weight in model.named_parameters()}
 
 

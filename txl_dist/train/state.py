@@ -1,6 +1,7 @@
 """All that a run needs to go on, and its way into and out of a checkpoint."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 import torch
@@ -96,7 +97,7 @@ def save_state(state: TrainState, plan: RunPlan, group: Group) -> None:
         group.on_leader(lambda: stored.describe(folder, plan.config, tokenizer, seals, training))
 
 
-def _share_out(shapes: dict[str, torch.Size], ranks: int) -> dict[str, int]:
+def _share_out(shapes: Mapping[str, torch.Size], ranks: int) -> dict[str, int]:
     """Gives each tensor, largest first, to the rank that has least."""
     loads, writer_of = [0] * ranks, {}
     for name in sorted(shapes, key=lambda name: -shapes[name].numel()):
