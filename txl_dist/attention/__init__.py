@@ -15,7 +15,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from txl_dist.attention.fused import triton_attention
-from txl_dist.attention.plain import plain_attention
+from txl_dist.attention.plain import KeysAndValues, plain_attention
 from txl_dist.attention.sdpa import sdpa_attention
 from txl_dist.attention.tiled import tiled_attention
 
@@ -49,7 +49,9 @@ def attend(
     first_key: Tensor,  # [B, T], integers
     dropout: float = 0.0,
     implementation: str = "auto",
+    seeds: Tensor | None = None,  # [B], int32: decide the dropout, in place of torch's generator
+    memory: KeysAndValues | None = None,  # the first of the K rows, if `k` and `v` lack them
 ) -> Tensor:  # [B, H, T, D]
     if implementation == "auto":  # the commands first try the kernel: see `choose`
         implementation = "tiled" if q.is_cpu else "sdpa"
-    return IMPLEMENTATIONS[implementation](q, k, v, r, u, v_bias, first_key, dropout)
+    return IMPLEMENTATIONS[implementation](q, k, v, r, u, v_bias, first_key, dropout, seeds, memory)

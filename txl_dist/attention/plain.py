@@ -4,6 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from txl_dist.attention.dropout import lane_mask
+
+KeysAndValues = tuple[Tensor, Tensor]
+
 
 def plain_attention(
     q: Tensor,
@@ -14,8 +18,24 @@ def plain_attention(
     v_bias: Tensor,
     first_key: Tensor,
     dropout: float,
+    seeds: Tensor | None = None,
+    memory: KeysAndValues | None = None,
 ) -> Tensor:
-    return F.dropout(probabilities(q, k, v, r, u, v_bias, first_key), dropout) @ v
+    k, v = joined(memory, k, v)
+    return drop(probabilities(q, k, v, r, u, v_bias, first_key), dropout, seeds) @ v
+
+
+def joined(memory: KeysAndValues | None, k: Tensor, v: Tensor) -> KeysAndValues:
+    """The memory's keys and values, followed by the segment's."""
+    if memory is None:
+        return k, v
+    return torch.cat([memory[0], k], dim=2), torch.cat([memory[1], v], dim=2)
+
+
+def drop(weights: Tensor, rate: float, seeds: Tensor | None) -> Tensor:
+    if seeds is None or not rate:
+        return F.dropout(weights, rate)
+    return weights * lane_mask(seeds, weights.shape, rate) / (1 - rate)
 
 
 def probabilities(

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from txl_dist.attention.plain import unseen, with_rows
+from txl_dist.attention.plain import KeysAndValues, drop, joined, unseen, with_rows
 
 
 def sdpa_attention(
@@ -16,10 +16,17 @@ def sdpa_attention(
     v_bias: Tensor,
     first_key: Tensor,
     dropout: float,
+    seeds: Tensor | None = None,
+    memory: KeysAndValues | None = None,
 ) -> Tensor:
+    k, v = joined(memory, k, v)
     queries, keys = q.size(2), k.size(2)
     # Reading rows of K+1 numbers back as rows of K shifts each one place against the last.
     by_distance = ((q + v_bias[:, None]) * q.size(-1) ** -0.5) @ with_rows(r, keys + 1).mT
     position = by_distance.flatten(2)[..., queries:].unflatten(2, (queries, keys))
     bias = position.masked_fill(unseen(first_key, keys), -torch.inf)
-    return F.scaled_dot_product_attention((q + u[:, None]).to(k.dtype), k, v, bias, dropout)
+    q = (q + u[:, None]).to(k.dtype)
+    if dropout and seeds is not None:  # torch's kernels accept no mask for their dropout
+        weights = ((q * q.size(-1) ** -0.5) @ k.mT + bias).softmax(-1)
+        return drop(weights, dropout, seeds) @ v
+    return F.scaled_dot_product_attention(q, k, v, bias, dropout)

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from txl_dist.attention.masks import DropoutMasks
-from txl_dist.attention.plain import with_rows
+from txl_dist.attention.dropout import GeneratorMasks, keep_mask, row_seeds
+from txl_dist.attention.plain import KeysAndValues, with_rows
 
 QUERIES_PER_TILE = 64
 SCORES_PER_TILE = 1 << 18
@@ -30,6 +30,28 @@ class _Tile(NamedTuple):
     too_early: Tensor | None  # [B, t, some]: -inf at keys before a query's first
 
 
+class _Masks:
+    """Each tile's dropout mask: from the lanes' seeds, or without them from torch's generator."""
+
+    def __init__(self, rate: float, seeds: Tensor | None, heads: int, queries: int) -> None:
+        self._rate = rate
+        self._source: Tensor | GeneratorMasks
+        if seeds is None:
+            self._source = GeneratorMasks(rate)
+            self.scale = self._source.scale
+        else:
+            self._source = row_seeds(seeds, heads, queries).transpose(0, 1)[..., None].contiguous()
+            self.scale = 1 / (1 - rate)
+
+    def keep(self, tile: _Tile, shape: torch.Size) -> Tensor:
+        """As int8, which torch converts faster than bool."""
+        if isinstance(self._source, GeneratorMasks):
+            return self._source.keep(shape).view(torch.int8)
+        keys = torch.arange(tile.keys.start, tile.keys.stop, dtype=torch.int32)
+        seeds = self._source[tile.heads, :, tile.queries]
+        return keep_mask(seeds, keys, self._rate).view(torch.int8)
+
+
 def tiled_attention(
     q: Tensor,
     k: Tensor,
@@ -39,21 +61,26 @@ def tiled_attention(
     v_bias: Tensor,
     first_key: Tensor,
     dropout: float,
+    seeds: Tensor | None = None,
+    memory: KeysAndValues | None = None,
 ) -> Tensor:
     dtype = torch.promote_types(q.dtype, torch.float32)
     result_dtype, scale = q.dtype, q.size(-1) ** -0.5
     q, k, v = (x.transpose(0, 1).to(dtype) for x in (q, k, v))
+    if memory is not None:  # joined by the one copy that puts the heads first
+        k = torch.cat([memory[0].transpose(0, 1).to(dtype), k], dim=2)
+        v = torch.cat([memory[1].transpose(0, 1).to(dtype), v], dim=2)
+    masks = _Masks(dropout, seeds, q.size(0), q.size(2)) if dropout else None
     with torch.autocast(q.device.type, enabled=False):
         q_content, q_position = ((q + bias[:, None, None]) * scale for bias in (u, v_bias))
         if any(x.requires_grad for x in (q_content, q_position, k, v, r)):
             r = with_rows(r, k.size(2)).to(dtype)
             inputs = (x.contiguous() for x in (q_content, q_position, k, v, r))
-            out = _TiledAttention.apply(*inputs, first_key, dropout)
+            out = _TiledAttention.apply(*inputs, first_key, masks)
         else:
             # Enough zero rows for a tile's last query to reach as far back as its first.
             reach = r.size(1) + min(q.size(2), QUERIES_PER_TILE) - 1
             r = with_rows(r, min(reach, k.size(2))).to(dtype)
-            masks = DropoutMasks(dropout) if dropout else None
             out = _forward(q_content, q_position, k, v, r, first_key, masks, kept=None)
     return out.transpose(0, 1).to(result_dtype)
 
@@ -86,14 +113,15 @@ def _forward(
     v: Tensor,
     r: Tensor,
     first_key: Tensor,
-    masks: DropoutMasks | None,
+    masks: _Masks | None,
     kept: list[Tensor] | None,
 ) -> Tensor:
     H, B, T, D = q_content.shape
     out = q_content.new_empty(B, T, H, D).permute(2, 0, 1, 3)  # as the output layer reads it
     side = min(T, QUERIES_PER_TILE)
     later = q_content.new_full((side, side), -torch.inf).triu_(1)
-    for heads, queries, keys, too_early in _tiles(first_key, H, k.size(2)):
+    for tile in _tiles(first_key, H, k.size(2)):
+        heads, queries, keys, too_early = tile
         scores = _dots(q_content[heads, :, queries], k[heads, :, keys])
         h, _, t, n = scores.shape
         near = min(n, r.size(1))
@@ -105,7 +133,7 @@ def _forward(
             scores[..., : too_early.size(-1)] += too_early
         probabilities = weights = scores.softmax(-1)
         if masks:
-            weights = scores.copy_(masks.keep(scores.shape)).mul_(probabilities)
+            weights = scores.copy_(masks.keep(tile, scores.shape)).mul_(probabilities)
             probabilities.lerp_(weights, 2.0)  # 2 weights - probabilities: the sign marks a drop
         out[heads, :, queries] = weights @ v[heads, :, keys]
         if kept is not None:
@@ -123,9 +151,8 @@ class _TiledAttention(torch.autograd.Function):
         v: Tensor,
         r: Tensor,
         first_key: Tensor,
-        dropout: float,
+        masks: _Masks | None,
     ) -> Tensor:
-        masks = DropoutMasks(dropout) if dropout else None
         kept: list[Tensor] = []
         out = _forward(q_content, q_position, k, v, r, first_key, masks, kept)
         ctx.save_for_backward(q_content, q_position, k, v, r, first_key, out, *kept)

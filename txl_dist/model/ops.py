@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from txl_dist.attention.masks import DropoutMasks
+from txl_dist.attention.dropout import GeneratorMasks, lane_mask
 
 # Below this many multiplications, oneDNN's set-up costs more than it saves.
 ONEDNN_FROM = 1 << 24
@@ -98,30 +98,42 @@ class OneDnnLinear(torch.autograd.Function):
 
 
 class Dropout(nn.Module):
-    """If `variational`, one mask serves all the rows of [..., T, width]."""
+    """Dropout on [B, T, width], decided by each lane's seed or else by torch's generator.
+
+    If `variational`, one mask serves all T rows.
+    """
 
     def __init__(self, rate: float, variational: bool = False) -> None:
         super().__init__()
         self.rate, self.variational = rate, variational
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, seeds: Tensor | None = None) -> Tensor:
         if not (self.training and self.rate):
             return x
+        if seeds is not None:
+            shape = x[..., :1, :].shape if self.variational else x.shape
+            return _masked(x, lane_mask(seeds, shape, self.rate), 1 / (1 - self.rate))
         if self.variational:
             return x * F.dropout(torch.ones_like(x[..., :1, :]), self.rate)
-        return _CpuDropout.apply(x, self.rate) if _eager_on_cpu(x) else F.dropout(x, self.rate)
+        if _eager_on_cpu(x):
+            masks = GeneratorMasks(self.rate)
+            return _masked(x, masks.keep(x.shape), masks.scale)
+        return F.dropout(x, self.rate)
+
+
+def _masked(x: Tensor, keep: Tensor, scale: float) -> Tensor:
+    return _CpuDropout.apply(x, keep, scale) if _eager_on_cpu(x) else x * keep * scale
 
 
 class _CpuDropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
-        masks = DropoutMasks(rate)
-        keep = masks.keep(x.shape)
+    def forward(ctx: Any, x: Tensor, keep: Tensor, scale: float) -> Tensor:
+        keep = keep.view(torch.int8).expand_as(x)  # torch converts int8 faster than bool
         ctx.save_for_backward(keep)
-        ctx.scale = masks.scale
-        return keep.to(x.dtype).mul_(x).mul_(ctx.scale)
+        ctx.scale = scale
+        return keep.to(x.dtype).mul_(x).mul_(scale)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
         (keep,) = ctx.saved_tensors
-        return keep.to(d_out.dtype).mul_(d_out).mul_(ctx.scale), None
+        return keep.to(d_out.dtype).mul_(d_out).mul_(ctx.scale), None, None

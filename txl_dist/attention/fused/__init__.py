@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from txl_dist.attention.plain import KeysAndValues, joined
+
 
 def triton_attention(
     q: Tensor,
@@ -12,7 +14,9 @@ def triton_attention(
     v_bias: Tensor,
     first_key: Tensor,
     dropout: float,
+    seeds: Tensor | None = None,
+    memory: KeysAndValues | None = None,
 ) -> Tensor:
     from txl_dist.attention.fused.op import fused_attention  # only GPU builds of torch bring Triton
 
-    return fused_attention(q, k, v, r, u, v_bias, first_key, dropout)
+    return fused_attention(q, *joined(memory, k, v), r, u, v_bias, first_key, dropout)

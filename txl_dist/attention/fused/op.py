@@ -8,9 +8,13 @@ import triton
 from torch import Tensor
 
 from txl_dist.attention.fused import kernels
-from txl_dist.attention.masks import quantised_rate
 
 TILE = 64
+
+
+def quantised_rate(rate: float) -> tuple[int, float]:
+    threshold = min(round(rate * 65536), 65535)
+    return threshold, 65536 / (65536 - threshold)
 
 
 def constants(head_width: int) -> dict[str, int]:
