@@ -17,10 +17,11 @@ def test_shaws_scores_are_the_formula():
     layer.bias.data.normal_()
     h, keys = layer.gather(rows[:, 4:], rows[:, :4], torch.empty(9, 16), torch.zeros(1, 5).long())
     q, scores = layer.project_queries(h)[0], torch.full((2, 5, 9), -torch.inf)
+    k, _ = layer.project_rows(rows)
     for i in range(5):
         for j in range(4 + i + 1):
             distance = min(4 + i - j, 3)
-            products = q[:, i] * (keys.k[0, :, j] + layer.by_distance[:, distance])
+            products = q[:, i] * (k[0, :, j] + layer.by_distance[:, distance])
             scores[:, i, j] = (products.sum(-1) + layer.bias[:, distance, 0]) / 7**0.5
     torch.testing.assert_close(probabilities(*layer.operands(h, keys, None))[0], scores.softmax(-1))
 
@@ -32,7 +33,8 @@ def test_al_rfous_positions_count_down_at_every_layer():
         )
         torch.testing.assert_close(h[0], layer.learnt[[2, 1, 0]])
         torch.testing.assert_close(
-            keys.k, layer.project_rows(layer.learnt[None, [4, 4, 4, 3, 2, 1, 0]])[0]
+            layer.operands(h, keys, None).k,
+            layer.project_rows(layer.learnt[None, [4, 4, 4, 3, 2, 1, 0]])[0],
         )
 
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from txl_dist.attention import Operands
+from txl_dist.attention.plain import KeysAndValues
 from txl_dist.config import ModelConfig
 from txl_dist.model.layer import Keys, Layer
 
@@ -27,9 +28,10 @@ class _LayerWithoutWr(Layer):
         del self.position
 
     @staticmethod
-    def _unbiased(q: Tensor, keys: Keys) -> Operands:
+    def _unbiased(q: Tensor, keys: Keys) -> tuple[Operands, KeysAndValues | None]:
         zeros = q.new_zeros(q.size(1), q.size(3))
-        return Operands(q, keys.k, keys.v, keys.r.to(q.dtype), zeros, zeros, keys.first)
+        r = keys.r.to(q.dtype)
+        return Operands(q, keys.k, keys.v, r, zeros, zeros, keys.first), keys.memory
 
 
 class ShawLayer(_LayerWithoutWr):
@@ -44,11 +46,15 @@ class ShawLayer(_LayerWithoutWr):
     def project_positions(self, positions: Tensor) -> Tensor:
         return _counting_down(torch.cat([self.by_distance, self.bias], dim=-1), len(positions))
 
-    def operands(self, h: Tensor, keys: Keys, shared_u_and_v: Tensor | None) -> Operands:
+    def _operands(
+        self, h: Tensor, keys: Keys, shared_u_and_v: Tensor | None
+    ) -> tuple[Operands, KeysAndValues | None]:
         # b rides in one more column of r, against a 1 in q. Attention then divides by the root of
         # a width that is one too many, which the factor undoes.
         q = F.pad(self.project_queries(h), (0, 1), value=1) * (1 + 1 / self.config.d_head) ** 0.5
-        return self._unbiased(q, keys._replace(k=F.pad(keys.k, (0, 1)), v=F.pad(keys.v, (0, 1))))
+        k, v, *memory = (F.pad(x, (0, 1)) for x in (keys.k, keys.v, *(keys.memory or ())))
+        padded = Keys(k, v, keys.r, keys.first, (memory[0], memory[1]) if memory else None)
+        return self._unbiased(q, padded)
 
     def _merge_heads(self, heads: Tensor) -> Tensor:
         return super()._merge_heads(heads[..., :-1])
@@ -77,5 +83,7 @@ class AbsoluteLayer(_LayerWithoutWr):
     def project_positions(self, positions: Tensor) -> Tensor:
         return positions.new_zeros(self.config.n_head, 1, self.config.d_head)
 
-    def operands(self, h: Tensor, keys: Keys, shared_u_and_v: Tensor | None) -> Operands:
+    def _operands(
+        self, h: Tensor, keys: Keys, shared_u_and_v: Tensor | None
+    ) -> tuple[Operands, KeysAndValues | None]:
         return self._unbiased(self.project_queries(h), keys)

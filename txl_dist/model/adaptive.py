@@ -3,12 +3,12 @@
 `cutoffs` split the vocabulary into clusters. The softmax's head scores cluster 0's words and one
 entry for each other cluster; such a tail word's probability is its entry's times its own.
 
-Two rules hold throughout. Every cluster runs on every call, even on no rows, because ZeRO hangs
-or aborts when a parameter is idle on one rank. And rows are sorted into clusters wherever the ids
-are: given ids in host memory, a GPU never has to report back.
+Every cluster runs on every call, even on no rows, because ZeRO hangs or aborts when a parameter is
+idle on one rank. A GPU never has to report how many targets a tail has: either the ids are in
+host memory, or the caller gives each tail a fixed number of rows, and the spare ones are padding.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,7 @@ from txl_dist.config import ModelConfig
 from txl_dist.model.ops import Linear, send
 
 LOGITS_AT_ONCE = 1 << 26  # 256 MiB in fp32: about a thousand rows of a 60,000-word head
+PADDING = -100  # the target that cross_entropy ignores
 
 
 class Projection(nn.Module):
@@ -44,13 +45,21 @@ def _projections(config: ModelConfig) -> nn.ModuleList:
     )
 
 
-def _by_cluster(
-    ids: Tensor, clusters: list[range], device: torch.device
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each cluster, which of the flat `ids` are its own, and their numbers within it."""
-    for cluster in clusters:
-        rows = ((ids >= cluster.start) & (ids < cluster.stop)).nonzero()[:, 0]
-        yield send(rows, device), send(ids[rows] - cluster.start, device)
+def _rows_of(
+    cluster: range, ids: Tensor, count: int | None, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Which of the flat `ids` are in the cluster, and their numbers within it.
+
+    With a `count`, other rows pad them to that many.
+    """
+    inside = (ids >= cluster.start) & (ids < cluster.stop)
+    if count is None:
+        rows = inside.nonzero()[:, 0]
+    else:
+        torch._assert_async(inside.sum() <= count, "a tail has more targets than tail_rows")
+        rows = inside.byte().argsort(descending=True, stable=True)[:count]
+    numbers = (ids[rows] - cluster.start).where(inside[rows], PADDING)
+    return send(rows, device), send(numbers, device)
 
 
 class AdaptiveEmbedding(nn.Module):
@@ -68,15 +77,20 @@ class AdaptiveEmbedding(nn.Module):
 
     def forward(self, tokens: Tensor, device: torch.device) -> Tensor:
         """[B, T] to [B, T, d_model]."""
+        tokens = send(tokens, device)
         if len(self.clusters) == 1:
-            return self._embed(0, send(tokens, device))
-        rows, ids = zip(*_by_cluster(tokens.flatten(), self.clusters, device), strict=True)
-        vectors = torch.cat([self._embed(i, own) for i, own in enumerate(ids)])
-        in_order = vectors.new_empty(tokens.numel(), self.d_model)
-        return in_order.index_copy(0, torch.cat(rows), vectors).unflatten(0, tokens.shape)
+            return self._embed(0, tokens) * self.d_model**0.5
+        # Every cluster embeds every token, which costs little and keeps all shapes fixed.
+        vectors = self._embed(0, tokens.clamp(max=len(self.clusters[0]) - 1))
+        for i, tail in enumerate(self.clusters[1:], start=1):
+            numbers = (tokens - tail.start).clamp(min=0)
+            if i < len(self.clusters) - 1:  # in the last, an id beyond the vocabulary must fail
+                numbers = numbers.clamp(max=len(tail) - 1)
+            vectors = self._embed(i, numbers).where(tokens[..., None] >= tail.start, vectors)
+        return vectors * self.d_model**0.5
 
     def _embed(self, cluster: int, ids: Tensor) -> Tensor:
-        return self.projections[cluster](self.tables[cluster](ids)) * self.d_model**0.5
+        return self.projections[cluster](self.tables[cluster](ids))
 
 
 class _Table(Linear):
@@ -125,16 +139,20 @@ class AdaptiveSoftmax(nn.Module):
             if config.tie_projs and config.has_projections and i > 0:
                 self.projections[i].weight = embedding.projections[i].weight
 
-    def forward(self, h: Tensor, targets: Tensor) -> Tensor:
-        """Each target's negative log-likelihood, in fp32: [B, T, d_model] and [B, T] to [B, T]."""
+    def forward(self, h: Tensor, targets: Tensor, tail_rows: Sequence[int] | None = None) -> Tensor:
+        """Each target's negative log-likelihood, in fp32: [B, T, d_model] and [B, T] to [B, T].
+
+        `tail_rows` fixes how many rows each tail computes: at least as many as it has targets.
+        """
         h, ids = h.flatten(0, -2), targets.flatten()
         head_size, tails = len(self.clusters[0]), self.clusters[1:]
         entries = ids
         for i, tail in enumerate(tails):
             entries = entries.masked_fill(ids >= tail.start, head_size + i)
         nll = self._cluster(0, h, send(entries, h.device))
-        for i, (rows, own) in enumerate(_by_cluster(ids, tails, h.device), start=1):
-            nll = nll.index_add(0, rows, self._cluster(i, h.index_select(0, rows), own))
+        for i, tail in enumerate(tails):
+            rows, numbers = _rows_of(tail, ids, tail_rows[i] if tail_rows else None, h.device)
+            nll = nll.index_add(0, rows, self._cluster(i + 1, h.index_select(0, rows), numbers))
         return nll.view(targets.shape)
 
     def log_probabilities(self, h: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from txl_dist.attention import Operands
 from txl_dist.attention.plain import probabilities
@@ -13,11 +12,12 @@ from txl_dist.config import CompressConfig, ModelConfig
 from txl_dist.model.ablations import make_layer
 from txl_dist.model.adaptive import AdaptiveEmbedding, AdaptiveSoftmax
 from txl_dist.model.compression import Compressor, compress_evicted
-from txl_dist.model.layer import attention_biases
+from txl_dist.model.layer import Layers, attention_biases
 from txl_dist.model.memory import Memory
 from txl_dist.model.ops import Dropout, send
 from txl_dist.model.positions import relative_positions
 from txl_dist.model.regularisers import activation_penalties, drop_words
+from txl_dist.model.seeds import DropoutSeeds
 
 
 def usage_of(operands: Operands) -> Tensor:
@@ -45,7 +45,7 @@ class TransformerXL(nn.Module):
         shares_biases = config.positions == "relative" and not config.untie_r
         self.u_and_v = attention_biases(config) if shares_biases else None
         self.embedding = AdaptiveEmbedding(config)
-        self.layers: Any = nn.ModuleList(make_layer(config, i) for i in range(config.n_layer))
+        self.layers: Any = Layers(make_layer(config, i) for i in range(config.n_layer))
         self.softmax = AdaptiveSoftmax(config, self.embedding)
         compressed_layers = range(config.n_layer if self.compress.cmem_len else 0)
         self.compressors: Any = nn.ModuleList(
@@ -74,15 +74,20 @@ class TransformerXL(nn.Module):
         starts: Tensor | None = None,
         same_length: bool = False,
         clamp_len: int | None = None,
+        seeds: DropoutSeeds | None = None,
+        tail_rows: Sequence[int] | None = None,
     ) -> Output:
         """`tokens`, `targets` and `starts` (true where a document begins) are [B, T].
 
-        Leave them in host memory: that spares a GPU a stall.
+        Leave them in host memory, which spares a GPU a stall, or else give the softmax its
+        `tail_rows`. Without `seeds`, dropout draws from torch's generator.
         """
-        h, memory, auxiliary = self.encode(tokens, memory, starts, same_length, clamp_len)
+        seeds = seeds or DropoutSeeds()
+        h, memory, auxiliary = self.encode(tokens, memory, starts, same_length, clamp_len, seeds)
         if self.training:
             auxiliary |= activation_penalties(h, self.config)
-        return Output(self.softmax(self.output_dropout(h), targets), memory, auxiliary)
+        nll = self.softmax(self.output_dropout(h, seeds.output), targets, tail_rows)
+        return Output(nll, memory, auxiliary)
 
     def encode(
         self,
@@ -91,27 +96,28 @@ class TransformerXL(nn.Module):
         starts: Tensor | None = None,
         same_length: bool = False,
         clamp_len: int | None = None,
+        seeds: DropoutSeeds | None = None,
     ) -> tuple[Tensor, Memory, dict[str, Tensor]]:
         """As `forward`, but up to the last layer's output [B, T, d_model]."""
         config, length, device = self.config, tokens.size(1), memory.filled.device
+        seeds = seeds or DropoutSeeds()
         h = self.embedding(tokens, device)
-        h = self.input_dropout(drop_words(h, tokens, config) if self.training else h)
+        if self.training:
+            h = self.input_dropout(drop_words(h, tokens, config, seeds.words), seeds.input)
         table = relative_positions(memory.capacity + length, config.d_model, clamp_len, device)
-        positions = self.position_dropout(table.to(h.dtype))
+        positions = self.position_dropout(table.to(h.dtype)[None], seeds.positions)[0]
         starts = None if starts is None else send(starts, device)
         first_key = memory.first_keys(length, same_length, starts)
-        recompute = config.activation_checkpointing and torch.is_grad_enabled()
 
-        layer_inputs, usage = [], []
-        for layer, rows in zip(self.layers, memory.rows, strict=True):
-            layer_inputs.append(h)
-            # u and v go in as an argument: as a shared attribute, ZeRO loses track of them.
-            inputs = (h, rows, positions, first_key, self.u_and_v)
-            if memory.cmem_len and self.compress.function == "most_used":
-                with torch.no_grad():
-                    usage.append(usage_of(layer.operands(*layer.gather(*inputs[:4]), inputs[4])))
-            h = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
-        return h, *self.remember(layer_inputs, memory, starts, usage)
+        outputs = self.layers(h, memory.rows, positions, first_key, self.u_and_v, seeds.layers)
+        layer_inputs = [h, *outputs[:-1]]
+        usage = []
+        if memory.cmem_len and self.compress.function == "most_used":
+            with torch.no_grad():
+                for layer, own, rows in zip(self.layers, layer_inputs, memory.rows, strict=True):
+                    inputs = layer.gather(own, rows, positions, first_key)
+                    usage.append(usage_of(layer.operands(*inputs, self.u_and_v)))
+        return outputs[-1], *self.remember(layer_inputs, memory, starts, usage)
 
     def remember(
         self,

@@ -11,67 +11,59 @@ from torch import Tensor
 
 from txl_dist.inference.streams.base import Stream
 from txl_dist.inference.streams.cached import CachedStream
+from txl_dist.model.cuda_graph import CudaGraph
 from txl_dist.model.layer import Keys
 
 
 class Decoder:
-    """Goes on from a stream, which it then replaces, one token at a time."""
+    """Goes on from a stream, which it then replaces, one token at a time.
+
+    Each layer's keys and values are a ring buffer: a new token's replace the oldest, in place.
+    """
 
     @torch.inference_mode()
     def __init__(self, stream: CachedStream) -> None:
-        self._stream, self._model = stream, stream.model
-        self._position, rows = stream.position, stream.window - 1
+        self._stream = stream
+        self._model = stream.model
+        self._position = stream.position
         # Padded at the old end, where no query looks.
-        self._kept = [F.pad(kv, (0, 0, rows - kv.size(3), 0)) for kv in stream.kept(rows)]
-        lanes, like = self._kept[0].size(1), self._kept[0]
-        self._h = like.new_zeros(lanes, 1, self._model.config.d_model)
-        self._first_key = like.new_zeros(lanes, 1, dtype=torch.long)
+        window = stream.window
+        self._rings = [F.pad(kv, (0, 0, window - kv.size(3), 0)) for kv in stream.kept(window)]
+        self._token = torch.zeros(stream.lanes, 1, dtype=torch.long, device=stream.device)
+        self._first_key = torch.zeros_like(self._token)
+        self._slot = self._token.new_zeros(1)  # of the next token
         self._run: Callable[[], Tensor] = self._step
-        if like.is_cuda:
-            with torch.cuda.device_of(like):
-                self._run = self._captured()
+        if self._token.is_cuda:
+            with torch.cuda.device_of(self._token):
+                graph = CudaGraph(self._step)
+                graph.warm_up()  # writes only to the slot that the next token fills
+                graph.capture()
+            self._run = graph.replay
 
     @torch.inference_mode()
     def predict(self, tokens: Tensor) -> Tensor:
         """As `CachedStream.predict`, for [B, 1]. The next call may overwrite the result."""
-        first = self._stream.first_visible(torch.tensor([self._position]))
-        self._first_key.copy_(first - (self._position - self._kept[0].size(3)))
-        self._h.copy_(self._model.embedding(tokens, self._h.device))
+        stream = self._stream
+        first = stream.first_visible(torch.tensor([self._position]))
+        self._first_key.copy_(first - (self._position + 1 - stream.window))
+        self._token.copy_(tokens)
+        self._slot.fill_((self._position - stream.position) % stream.window)
         self._position += 1
         return self._run()
 
     def _step(self) -> Tensor:
-        h, model = self._h, self._model
-        for layer, kept, r in zip(model.layers, self._kept, self._stream.positions, strict=True):
-            k, v = both = torch.cat([kept, layer.project_rows(h)], dim=3)
-            kept.copy_(both[:, :, :, 1:])
-            h = layer.read(h, Keys(k, v, r, self._first_key), model.u_and_v)
+        model = self._model
+        window = self._stream.window
+        order = (torch.arange(window, device=self._slot.device) - self._slot - 1) % window
+        h = model.embedding(self._token, self._token.device)
+        for layer, ring, r in zip(model.layers, self._rings, self._stream.positions, strict=True):
+            k, v = ring.index_copy_(3, self._slot, layer.project_rows(h))
+            h = layer.read(h, Keys(k, v, r, self._first_key, order=order), model.u_and_v)
         return model.softmax.log_probabilities(h[:, 0])
-
-    def _captured(self) -> Callable[[], Tensor]:
-        before, graph, side = (
-            [kv.clone() for kv in self._kept],
-            torch.cuda.CUDAGraph(),
-            torch.cuda.Stream(),
-        )
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            self._step()  # libraries set themselves up on first use, which a capture forbids
-        torch.cuda.current_stream().wait_stream(side)
-        # Other threads, such as NCCL's watchdog, may go on using CUDA meanwhile.
-        with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
-            result = self._step()
-        torch._foreach_copy_(self._kept, before)
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
 
 
 def decoder_for(stream: Stream) -> Stream | Decoder:
-    """A CPU gains nothing from fixed shapes, and would pay for the copies."""
+    """A CPU gains nothing from fixed shapes, and would pay for the rows not yet filled."""
     return (
         Decoder(stream)
         if isinstance(stream, CachedStream) and stream.device.type == "cuda"
