@@ -17,6 +17,7 @@ from txl_dist.config import EngineConfig, OptimConfig, load_config
 from txl_dist.data.corpus import Corpus
 from txl_dist.data.lanes import Lanes, derive_seed
 from txl_dist.model import TransformerXL
+from txl_dist.model.seeds import DropoutSeeds
 from txl_dist.train.engines import create_engine
 from txl_dist.train.engines.base import EngineSetup, MicroBatch
 from txl_dist.train.schedule import learning_rate
@@ -56,8 +57,11 @@ def plain_training(arguments):
             offsets = [lanes.offset(lane, step - 1) for lane in range(first, first + size)]
             tokens = torch.tensor(np.stack([text.read(at, tgt_len + 1) for at in offsets]))
             saw_rare_word.add(bool(tokens.max() >= config.model.cutoffs[-1]))
-            torch.manual_seed(derive_seed("dropout", config.run.seed, step, first))
-            nll, memories[first], more = model(tokens[:, :-1], tokens[:, 1:], memories[first])
+            seed = torch.tensor([derive_seed("dropout", config.run.seed, step) % 2**31]).int()
+            seeds = DropoutSeeds.of(seed, range(first, first + size), shape.n_layer)
+            nll, memories[first], more = model(
+                tokens[:, :-1], tokens[:, 1:], memories[first], seeds=seeds
+            )
             nll = nll[:, 3:] if config.train.half_loss else nll
             ((nll.mean() + sum(more.values())) / len(memories) / len(update)).backward()
             losses[step] += nll.mean().item() / len(memories)

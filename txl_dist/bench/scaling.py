@@ -22,6 +22,7 @@ def scaling(config: Config, group: Group, rounds: int) -> list[Row]:
     computing_s = _seconds(ours.compute_alone(config, group).step, group, rounds)
     whole = ours.train(config, group)
     step_s = _seconds(whole.step, group, rounds)
+    whole.close()
     tokens_per_s = group.size * whole.tokens / step_s
     row = {
         "ranks": group.size,

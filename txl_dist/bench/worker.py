@@ -25,6 +25,7 @@ class Workload:
     step: Callable[[], object]
     tokens: int  # in a step
     activations: Callable[[], dict[str, int]] = dict  # measures them, in training
+    close: Callable[[], None] = lambda: None  # before the process group ends
 
 
 def time_round(workload: Workload, device: torch.device) -> float:

@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -25,7 +25,31 @@ class Wishes:
     """What any one rank asks for, all do."""
 
     stop: bool = False
-    save: bool = False
+
+
+class Vote:
+    """Finds the largest of each rank's `values`, in the background. `Group.vote` makes one."""
+
+    def __init__(self, group: "Group", count: int) -> None:
+        self.values = [0] * count
+        self._group = group
+
+    def start(self, problem: TxlError | None) -> None:
+        self._problem = problem
+        self._sent = torch.tensor([problem is not None, *self.values], dtype=torch.long)
+        self._work = None
+        if self._group.size > 1:
+            hosts = self._group._hosts
+            self._work = dist.all_reduce(self._sent, dist.ReduceOp.MAX, hosts, async_op=True)
+
+    def largest(self) -> list[int]:
+        """Waits for the result, and raises any rank's error."""
+        if self._work is not None:
+            self._work.wait()
+        failed, *values = self._sent.tolist()
+        if failed:
+            raise next(error for error in self._group.gather(self._problem) if error is not None)
+        return values
 
 
 class Group:
@@ -54,25 +78,33 @@ class Group:
             dist.all_gather_object(values, value, self._hosts)
         return values
 
+    def first(self, value: T | None) -> T | None:
+        """The value of the first rank that has one, on every rank."""
+        return next((found for found in self.gather(value) if found is not None), None)
+
+    @contextmanager
+    def vote(self, count: int) -> Iterator[Vote]:
+        """A block that fills in a vote's values. An error in it waits for `Vote.largest`."""
+        vote, problem = Vote(self, count), None
+        try:
+            yield vote
+        except TxlError as error:
+            problem = error
+        except OSError as error:
+            problem = explain_os_error(error)
+        vote.start(problem)
+
     @contextmanager
     def together(self) -> Iterator[Wishes]:
         """A block in which any rank's error becomes every rank's, so that none is left waiting.
 
         A rank that fails skips the rest of the block, so the block must hold no collective.
         """
-        wishes, problem = Wishes(), None
-        try:
+        wishes = Wishes()
+        with self.vote(1) as vote:
             yield wishes
-        except TxlError as error:
-            problem = error
-        except OSError as error:
-            problem = explain_os_error(error)
-        votes = torch.tensor([problem is not None, *astuple(wishes)], dtype=torch.int32)
-        if self.size > 1:
-            dist.all_reduce(votes, dist.ReduceOp.MAX, self._hosts)
-        failed, wishes.stop, wishes.save = map(bool, votes.tolist())
-        if failed:
-            raise next(error for error in self.gather(problem) if error is not None)
+            vote.values[0] = wishes.stop
+        wishes.stop = bool(vote.largest()[0])
 
     def on_leader(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0, and gives every rank its result or its error."""

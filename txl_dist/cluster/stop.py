@@ -12,12 +12,14 @@ import psutil
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 PASSED_ON = "another rank's request"
+SECONDS_BETWEEN_LOOKS = 0.2  # at the launcher, since each reads several files in /proc
 
 
 class StopRequest:
     def __init__(self) -> None:
         self._reason: str | None = None
         self._launchers: list[psutil.Process] = []
+        self._next_look = 0.0
         self._first_interrupt: float | None = None
 
     def listen(self) -> None:
@@ -39,8 +41,10 @@ class StopRequest:
 
     @property
     def reason(self) -> str | None:
-        if self._reason is None and not all(map(_is_alive, self._launchers)):
-            self.ask("the launcher's exit")
+        if self._reason is None and time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + SECONDS_BETWEEN_LOOKS
+            if not all(map(_is_alive, self._launchers)):
+                self.ask("the launcher's exit")
         return self._reason
 
     def _on_signal(self, number: int, frame: object) -> None:

@@ -129,6 +129,10 @@ class ModelConfig(Section):
     def using(self, attention: str) -> Self:
         return self.model_copy(update={"attention": attention})
 
+    @property
+    def has_dropout(self) -> bool:
+        return any((self.dropout, self.dropatt, self.dropword, self.dropout_in, self.dropout_out))
+
     def shape(self) -> dict[str, Any]:
         """The keys that give weights their meaning, and so cannot change once they exist."""
         keys = {"n_layer", "d_model", "n_head", "d_head", "d_inner", "pre_lnorm", "untie_r"}
@@ -238,23 +242,36 @@ class EngineConfig(Section):
     """Shard nothing (0), the optimizer (1), gradients too (2), or weights too (3)."""
     precision: Precision = "auto"
     """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and fp16 on an older one."""
-    reduce_dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
-    """The type in which ranks sum their gradients."""
+    reduce_dtype: Precision = "fp32"
+    """The type in which ranks sum gradients. `auto` is `precision`, but fp32 with FairScale."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What stays in host memory: the optimizer (stages 1 to 3), or the weights too (stage 3)."""
 
     compile: bool | Literal["auto"] = "auto"
     """Compile the layers. `auto`: on a GPU, with DeepSpeed below stage 3, unless deterministic."""
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    """Replay each step from a CUDA graph. `auto`: on DeepSpeed below stage 3, without offload."""
 
     @property
     def can_compile(self) -> bool:
-        """Compiled layers need whole weights, and aligned ones: FairScale packs them tightly."""
+        """Compiled layers need flat parameters. Stage 3 and FairScale manage each tensor apart."""
         return self.name == "deepspeed" and self.zero_stage < 3
+
+    @property
+    def can_use_cuda_graphs(self) -> bool:
+        return self.can_compile and self.offload == "none"
+
+    def reduces_in(self, precision: str) -> str:
+        """What `reduce_dtype` means in a run of this precision."""
+        if self.reduce_dtype != "auto":
+            return self.reduce_dtype
+        return "fp32" if self.name == "fairscale" else precision
 
     @model_validator(mode="after")
     def _check_features(self) -> Self:
+        in_fp32 = self.reduce_dtype in ("fp32", "auto")
         if self.name == "fairscale" and (
-            self.zero_stage not in (1, 2) or self.offload != "none" or self.reduce_dtype != "fp32"
+            self.zero_stage not in (1, 2) or self.offload != "none" or not in_fp32
         ):
             raise ValueError(
                 "engine.name=fairscale needs engine.zero_stage 1 or 2, engine.offload=none and "
@@ -262,6 +279,11 @@ class EngineConfig(Section):
             )
         if self.compile is True and not self.can_compile:
             raise ValueError("engine.compile=true needs DeepSpeed, at engine.zero_stage 0 to 2.")
+        if self.cuda_graphs is True and not self.can_use_cuda_graphs:
+            raise ValueError(
+                "engine.cuda_graphs=true needs DeepSpeed, at engine.zero_stage 0 to 2, and "
+                "engine.offload=none."
+            )
         lowest_stage = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
         if self.zero_stage < lowest_stage:
             raise ValueError(

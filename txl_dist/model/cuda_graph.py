@@ -44,3 +44,8 @@ class CudaGraph(Generic[T]):
         """The next replay overwrites the result."""
         self._graph.replay()
         return self._result
+
+    def release(self) -> None:
+        """Frees the graph and its memory."""
+        torch.cuda.synchronize()
+        self._graph.reset()

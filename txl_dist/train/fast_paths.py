@@ -1,7 +1,8 @@
-"""Settles which attention a run uses, and whether its layers are compiled."""
+"""Settles which attention a run uses, whether its layers are compiled, and its steps replayed."""
 
 import os
 import shutil
+from typing import Any
 
 import torch
 
@@ -22,12 +23,34 @@ def should_compile(config: Config, group: Group) -> bool:
         return False
     if insisted and config.model.attention == "tiled":
         raise UserError("engine.compile=true does not go with model.attention=tiled. Use sdpa.")
-    lacking = next(filter(None, group.gather(_lacking_to_compile(group.device))), None)
+    lacking = group.first(_lacking_to_compile(group.device))
     if lacking and insisted:
         raise UserError(f"engine.compile=true needs {lacking}. Mend that, or set it to false.")
     if lacking:
         console.warn(f"The layers run slower uncompiled, for want of {lacking}.")
     return not lacking
+
+
+def should_use_cuda_graphs(
+    config: Config,
+    device: torch.device,
+    deepspeed_extras: dict[str, Any] | None = None,
+    dropout_by_lane: bool = True,
+) -> bool:
+    engine = config.engine
+    if engine.cuda_graphs is False or not engine.can_use_cuda_graphs:
+        return False
+    obstacles = {
+        "a CPU": device.type != "cuda",
+        "--deepspeed_config, whose timers and monitors a replay would skip": deepspeed_extras,
+        "this run, whose checkpoint draws dropout from torch's generator": not dropout_by_lane,
+    }
+    obstacle = next((name for name, present in obstacles.items() if present), None)
+    if obstacle and engine.cuda_graphs is True:
+        raise UserError(f"engine.cuda_graphs=true does not go with {obstacle}. Set it to auto.")
+    if obstacle and device.type == "cuda":
+        console.warn(f"Steps run slower without CUDA graphs, which do not go with {obstacle}.")
+    return obstacle is None
 
 
 def _lacking_to_compile(device: torch.device) -> str | None:

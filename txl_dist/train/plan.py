@@ -18,7 +18,7 @@ from txl_dist.model.precision import resolve_precision
 from txl_dist.train import compatibility, footprint
 from txl_dist.train.engines.base import EngineSetup
 from txl_dist.train.engines.deepspeed_config import deepspeed_config
-from txl_dist.train.fast_paths import should_compile, training_attention
+from txl_dist.train.fast_paths import should_compile, should_use_cuda_graphs, training_attention
 from txl_dist.train.schedule import steps_in_update
 
 
@@ -51,6 +51,14 @@ class RunPlan:
     def update_of(self, step: int) -> range:
         return steps_in_update(self.config.optim, step, self.config.train.steps)
 
+    def is_between_updates(self, steps_done: int) -> bool:
+        """Whether no gradients are waiting for a later step's update."""
+        return steps_done in (self.first_step, self.update_of(steps_done)[-1])
+
+    @property
+    def dropout_by_lane(self) -> bool:
+        return _dropout_by_lane(self.resumed)
+
     def describe(self, ranks: int) -> str:
         train, engine, setup = self.config.train, self.config.engine, self.setup
         return (
@@ -62,6 +70,7 @@ class RunPlan:
             f"Run:   {self.folder}, {train.steps:,} steps on {setup.device.type} with "
             f"{engine.name}, ZeRO {engine.zero_stage}, {setup.precision}, "
             f"{self.attention} attention{', compiled' * setup.compile}"
+            f"{', CUDA graphs' * setup.cuda_graphs}"
         )
 
 
@@ -135,6 +144,13 @@ def _lanes(config: Config, corpus: Corpus, resumed: SavedModel | None) -> Lanes:
     return replace(lanes, shift=offset - step * train.tgt_len)
 
 
+def _dropout_by_lane(resumed: SavedModel | None) -> bool:
+    """A run that began with masks from torch's generator keeps them, and so keeps its curve."""
+    if resumed is None or not resumed.config.model.has_dropout:
+        return True
+    return resumed.training.get("dropout_by_lane", False)
+
+
 def _engine_setup(
     config: Config,
     group: Group,
@@ -158,6 +174,9 @@ def _engine_setup(
         deepspeed_extras=deepspeed_extras,
         compile=compiled,
         half_loss=config.train.half_loss,
+        cuda_graphs=should_use_cuda_graphs(
+            config, group.device, deepspeed_extras, _dropout_by_lane(resumed)
+        ),
     )
 
 
@@ -173,7 +192,7 @@ def _micro_batch_size(
             "engine.zero_stage or set model.activation_checkpointing=true."
         )
         return 1
-    # The same size draws the same dropout masks, so a resumed run keeps it where it can.
+    # The same size rounds in the same way, so a resumed run keeps it where it can.
     before = resumed.training["micro_batch_size"] if resumed else largest
     still_works = before <= largest and config.train.batch_size // place.ranks % before == 0
     return before if still_works else largest

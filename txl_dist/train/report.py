@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from statistics import fmean
 
+from torch import Tensor
+
 from txl_dist import console, files
 from txl_dist.analysis.attention import Observation
 from txl_dist.cluster.group import Group
 from txl_dist.config import to_yaml
 from txl_dist.inference.evaluate import Score, in_metric
 from txl_dist.model.counts import training_flops_per_token
-from txl_dist.train.engines.base import Counters, Losses
+from txl_dist.train.engines.base import Losses
+from txl_dist.train.engines.guard import Counters
 from txl_dist.train.logs import Logs
 from txl_dist.train.meter import Meter, peak_flops, peak_memory_gib
 from txl_dist.train.plan import RunPlan
@@ -32,7 +35,7 @@ class Reporter:
         )
 
     def training(
-        self, step: int, losses: list[Losses], lr: float, norm: float | None, counters: Counters
+        self, step: int, losses: list[Losses], lr: float, norm: Tensor | None, counters: Counters
     ) -> str:
         """Logs a step, given each micro-batch's losses. Returns a note for the progress bar."""
         own = {name: fmean(float(each[name]) for each in losses) for name in losses[0]}
@@ -45,7 +48,7 @@ class Reporter:
             **self._losses("train", mean),
             **{f"auxiliary/{name}": value for name, value in means.items()},
             "optim/lr": lr,
-            **({} if norm is None else {"optim/grad_norm": norm}),
+            **({} if norm is None else {"optim/grad_norm": float(norm)}),
             "optim/loss_scale": counters.loss_scale or 1.0,
             "optim/skipped_steps": counters.skipped,
             **self.meter.read(),

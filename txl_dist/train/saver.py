@@ -9,6 +9,7 @@ from txl_dist.train.plan import RunPlan
 from txl_dist.train.state import TrainState, save_state
 
 REQUEST_FILE = "save-now"  # a user creates it in the run folder
+SECONDS_BETWEEN_LOOKS = 1.0  # for that file, which on a network file system can outlast a step
 
 
 class Saver:
@@ -16,26 +17,36 @@ class Saver:
         self._plan, self._group, self._store = plan, group, CheckpointStore(plan.folder)
         self.saved_step, self._saved_at = plan.first_step, time.monotonic()
         self.newest_is_untried = plan.resumed is not None  # no update has worked from its weights
+        self.saved_updates = plan.resumed.training["engine"]["updates"] if plan.resumed else 0
+        self._user_asked = False
+        self._next_look = 0.0
         self._scoring = plan.config.resolved_eval().scoring()
         group.on_leader(lambda: self._store.tidy(plan.first_step))
 
-    def is_due(self, state: TrainState) -> bool:
-        """Only rank 0 looks, since its wish to save becomes everyone's."""
-        # While steps are being skipped, new checkpoints would only push out the good ones.
-        if not self._group.is_leader or state.engine.counters.skipped_in_a_row:
+    def is_requested(self) -> bool:
+        """By the clock or by the user. Only rank 0 looks, and then all ranks vote."""
+        if not self._group.is_leader:
             return False
-        settings = self._plan.config.checkpoint
-        by_step = (
-            settings.every and state.step // settings.every > self.saved_step // settings.every
-        )
-        by_time = 0 < settings.every_minutes * 60 <= time.monotonic() - self._saved_at
-        return bool(self._take_request() or by_step or by_time or self._is_best(state.valid_loss))
+        now = time.monotonic()
+        if now >= self._next_look:
+            self._next_look = now + SECONDS_BETWEEN_LOOKS
+            self._user_asked |= self._take_request()
+        minutes = self._plan.config.checkpoint.every_minutes
+        return self._user_asked or 0 < minutes * 60 <= now - self._saved_at
+
+    def is_due(self, state: TrainState, requested: bool) -> bool:
+        """Call it on all ranks."""
+        every = self._plan.config.checkpoint.every
+        by_step = every and state.step // every > self.saved_step // every
+        return bool(requested or by_step or self._is_best(state.valid_loss))
 
     def save(self, state: TrainState) -> None:
         if state.step != self.saved_step:
             save_state(state, self._plan, self._group)
             self.saved_step, self._saved_at = state.step, time.monotonic()
+            self.saved_updates = state.engine.counters.updates
             self.newest_is_untried = True
+        self._user_asked = False
 
     def prune(self) -> None:
         """Not part of a save, since only the next update shows whether its weights are good."""
@@ -56,4 +67,6 @@ class Saver:
         return asked
 
     def _is_best(self, loss: float | None) -> bool:
-        return loss is not None and loss < self._store.best_loss(self._scoring)
+        if loss is None:
+            return False
+        return self._group.on_leader(lambda: loss < self._store.best_loss(self._scoring))

@@ -10,13 +10,15 @@ from txl_dist.checkpoint import format as stored
 from txl_dist.checkpoint.store import CheckpointStore
 from txl_dist.cluster.group import Group
 from txl_dist.files import Seal
-from txl_dist.model import Memory, TransformerXL
+from txl_dist.model import TransformerXL
 from txl_dist.model.counts import parameter_shapes
 from txl_dist.train.average import WeightAverage
 from txl_dist.train.engines import create_engine
-from txl_dist.train.engines.base import Counters, Engine
+from txl_dist.train.engines.base import Engine
+from txl_dist.train.engines.guard import Counters
 from txl_dist.train.plan import RunPlan
 from txl_dist.train.schedule import is_averaging
+from txl_dist.train.step import TrainStep
 
 
 @dataclass
@@ -25,12 +27,12 @@ class TrainState:
 
     step: int
     engine: Engine
-    memories: list[Memory]  # one for each of this rank's micro-batches
+    train_step: TrainStep  # holds the lanes' memory
     average: WeightAverage
     valid_loss: float | None = None  # if this very step has been validated
 
 
-def load_state(plan: RunPlan) -> TrainState:
+def load_state(plan: RunPlan, group: Group) -> TrainState:
     config, average = plan.config, WeightAverage()
     torch.manual_seed(config.run.seed)
     weights = plan.initial.weights() if plan.initial else None
@@ -57,9 +59,25 @@ def load_state(plan: RunPlan) -> TrainState:
     else:
         memories = [engine.model.empty_memory(len(lanes), mem_len) for lanes in plan.micro_batches]
     dtype = next(engine.model.parameters()).dtype
-    return TrainState(
-        plan.first_step, engine, [m.to(plan.setup.device, dtype) for m in memories], average
+    train_step = TrainStep(
+        engine,
+        config,
+        group,
+        plan.micro_batches,
+        [memory.to(plan.setup.device, dtype) for memory in memories],
+        _saved_tail_rows(plan),
+        plan.dropout_by_lane,
     )
+    return TrainState(plan.first_step, engine, train_step, average)
+
+
+def _saved_tail_rows(plan: RunPlan) -> list[int] | None:
+    """Other shapes would round differently, so a restart needs the same ones."""
+    saved = plan.resumed
+    if saved is None or saved.training["micro_batch_size"] != plan.setup.micro_batch_size:
+        return None
+    same_length = saved.config.train.tgt_len == plan.config.train.tgt_len
+    return saved.training.get("tail_rows") if same_length else None
 
 
 def save_state(state: TrainState, plan: RunPlan, group: Group) -> None:
@@ -71,6 +89,8 @@ def save_state(state: TrainState, plan: RunPlan, group: Group) -> None:
         "corpus_fingerprint": plan.corpus.fingerprint,
         "first_lane_offset": plan.lanes.offset(0, state.step),
         "micro_batch_size": plan.setup.micro_batch_size,
+        "tail_rows": state.train_step.tail_rows,
+        "dropout_by_lane": plan.dropout_by_lane,
         "attention": plan.attention,
         "valid_loss": valid_loss if valid_loss is not None and math.isfinite(valid_loss) else None,
         "valid_settings": plan.config.resolved_eval().scoring(),
@@ -82,7 +102,9 @@ def save_state(state: TrainState, plan: RunPlan, group: Group) -> None:
         for kind in (stored.WEIGHTS, *stored.MOMENTS, stored.AVERAGE, stored.MEMORY):
             writer = stored.TensorWriter(folder, kind, group.rank)
             if kind == stored.MEMORY:
-                for lanes, memory in zip(plan.micro_batches, state.memories, strict=True):
+                for lanes, memory in zip(
+                    plan.micro_batches, state.train_step.memories, strict=True
+                ):
                     stored.write_memory(writer, lanes, memory)
             else:
                 is_mean = kind == stored.AVERAGE

@@ -1,20 +1,21 @@
 """What every engine offers."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from txl_dist.checkpoint.format import MOMENTS, WEIGHTS
 from txl_dist.config import EngineConfig, OptimConfig
 from txl_dist.model import Memory, TransformerXL
-
-FIRST_LOSS_SCALE_POWER = 16
-LOSS_SCALE_WINDOW = 1000  # the scale doubles after this many steps without an overflow
+from txl_dist.model.precision import DTYPES
+from txl_dist.model.seeds import DropoutSeeds
+from txl_dist.train.engines.flat import FlatModel
+from txl_dist.train.engines.guard import Counters, UpdateGuard
 
 
 @dataclass(frozen=True)
@@ -28,34 +29,22 @@ class EngineSetup:
     deepspeed_extras: dict[str, Any] = field(default_factory=dict)
     compile: bool = False
     half_loss: bool = False
-
-
-@dataclass
-class Counters:
-    """An engine's state apart from its tensors."""
-
-    updates: int = 0  # Adam's step count
-    skipped: int = 0
-    skipped_in_a_row: int = 0
-    loss_scale: float | None = None  # in fp16 only
-    steps_since_overflow: int = 0
+    cuda_graphs: bool = False
 
 
 class MicroBatch(NamedTuple):
-    """Each [B, T], in host memory."""
+    """The arguments of the model's forward pass. The first three are [B, T]."""
 
     tokens: Tensor
     targets: Tensor
     starts: Tensor | None  # if attention stays within documents
+    seeds: DropoutSeeds | None = None
+    tail_rows: tuple[int, ...] | None = None
 
     @classmethod
     def of(cls, ids: Tensor, starts: Tensor | None = None) -> "MicroBatch":
         """From [B, T + 1] consecutive tokens."""
         return cls(ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), starts)
-
-    def pinned(self) -> "MicroBatch":
-        starts = None if self.starts is None else self.starts.pin_memory()
-        return MicroBatch(self.tokens.pin_memory(), self.targets.pin_memory(), starts)
 
 
 Losses = dict[str, Tensor]  # "loss" and any auxiliary ones; training lowers their sum
@@ -64,31 +53,41 @@ Losses = dict[str, Tensor]  # "loss" and any auxiliary ones; training lowers the
 class Objective(nn.Module):
     """A micro-batch's mean losses and its next memory. This is the module that engines wrap."""
 
-    def __init__(
-        self, model: TransformerXL, half_loss: bool, autocast: torch.dtype | None = None
-    ) -> None:
+    def __init__(self, model: nn.Module, half_loss: bool, autocast: torch.dtype | None) -> None:
         super().__init__()
         self.model, self.half_loss, self.autocast = model, half_loss, autocast
 
     def forward(self, batch: MicroBatch, memory: Memory) -> tuple[Losses, Memory]:
+        tokens, targets, starts, seeds, tail_rows = batch
         device = memory.filled.device.type
         with torch.autocast(device, self.autocast, enabled=self.autocast is not None):
-            out = self.model(batch.tokens, batch.targets, memory, starts=batch.starts)
+            out = self.model(
+                tokens, targets, memory, starts=starts, seeds=seeds, tail_rows=tail_rows
+            )
         counted = out.nll[:, out.nll.size(1) // 2 :] if self.half_loss else out.nll
         return {"loss": counted.mean(), **out.auxiliary}, out.memory
 
 
 class Engine(ABC):
-    """An update is some calls of `accumulate`, then one of `step`."""
+    """An update is some calls of `accumulate`, then one of `step`.
+
+    With `autocast`, the weights stay whole and in fp32, and only the arithmetic is in 16 bits.
+    """
 
     adam: torch.optim.Optimizer  # over this rank's share of the fp32 weights
 
-    def __init__(self, model: TransformerXL, setup: EngineSetup) -> None:
+    def __init__(self, model: TransformerXL, setup: EngineSetup, autocast: bool = False) -> None:
         self.model, self.setup = model, setup
         self.parameters = dict(model.named_parameters())
-        self.counters = Counters()
-        if setup.precision == "fp16":
-            self.counters.loss_scale = 2.0**FIRST_LOSS_SCALE_POWER
+        self.guard = UpdateGuard(setup.optim.clip, setup.precision == "fp16", setup.device)
+        self.flat = FlatModel(model, dist.get_world_size()) if setup.engine.can_compile else None
+        dtype = DTYPES[setup.precision] if autocast and setup.precision != "fp32" else None
+        self.objective = Objective(self.flat or model, setup.half_loss, dtype)
+
+    @property
+    def counters(self) -> Counters:
+        """Reading them waits for the device."""
+        return self.guard.read()
 
     def accumulate(
         self, batch: MicroBatch, memory: Memory, weight: float = 1.0, last: bool = True
@@ -100,48 +99,60 @@ class Engine(ABC):
         losses, memory = self._forward_and_backward(batch, memory, weight, last)
         return {name: loss.detach() for name, loss in losses.items()}, memory
 
-    def step(self, lr: float) -> float:
-        """Clips and updates, and returns the gradient's norm before clipping.
+    def step(self, lr: float | Tensor) -> Tensor:
+        """Clips and updates, and returns the gradient's norm before clipping, on the device.
 
         If that is not finite, every rank has skipped the update.
         """
+        # Fused Adam can always be captured, but insists on being told, and warns if told in vain.
+        capturing = self.setup.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         for group in self.adam.param_groups:
-            group["lr"] = lr
-        norm, counters = self._step(), self.counters
-        if math.isfinite(norm):
-            counters.updates += 1
-            counters.skipped_in_a_row = 0
-            counters.steps_since_overflow += 1
-        else:
-            counters.skipped += 1
-            counters.skipped_in_a_row += 1
-            counters.steps_since_overflow = 0
+            group.update(lr=lr, capturable=capturing)
+        norm = self._step()
+        self.guard.count(norm)
         return norm
 
+    def discard_gradients(self) -> None:
+        """Forgets a step that an error cut short."""
+        self.objective.zero_grad()
+
+    def local_state(self) -> list[Tensor]:
+        """Every tensor on this rank that an update changes."""
+        weights = [*self.objective.parameters(), *self.adam.state]
+        adams = [tensor for state in self.adam.state.values() for tensor in state.values()]
+        return [*dict.fromkeys(weights), *adams, self.guard.counts, self.guard.loss_scale]
+
     def tensors(self, kind: str) -> Mapping[str, Tensor]:
-        """The whole fp32 weights, or one of Adam's moments. Each look-up is a collective."""
-        return _Gathered(self.parameters, lambda parameter: self._gather(parameter, kind))
+        """The whole fp32 weights, or one of Adam's moments. A look-up may be a collective."""
+        if self.flat:
+            gather = self.flat.by_name(lambda flat: self._gather(flat, kind))
+            return _Gathered(self.parameters, gather)
+        return _Gathered(self.parameters, lambda name: self._gather(self.parameters[name], kind))
 
     def restore(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
         """The reverse of `tensors`. For the weights, the model must have been built from them."""
         assert kind in (WEIGHTS, *MOMENTS)
-        for name, parameter in self.parameters.items():
-            self._scatter(parameter, kind, tensors[name])
+        if self.flat:
+            for layout, flat in zip(self.flat.layouts, self.flat.flats, strict=True):
+                self._scatter(flat, kind, layout.pack(tensors.__getitem__, torch.device("cpu")))
+        else:
+            for name, parameter in self.parameters.items():
+                self._scatter(parameter, kind, tensors[name])
 
     def restore_counters(self, counters: Counters) -> None:
-        # A run may move into or out of fp16.
-        scale = self.counters.loss_scale and (counters.loss_scale or self.counters.loss_scale)
-        self.counters = replace(counters, loss_scale=scale)
+        self.guard.write(counters)
         for state in self.adam.state.values():
             state["step"].fill_(counters.updates)
 
     def _prime(self) -> None:
         """Takes a step that changes nothing, since Adam's state exists only after one."""
-        fresh = replace(self.counters)
+        if self.flat:  # the library has moved and cast the flat tensors
+            self.flat.share_memory_with_model()
+        fresh = self.counters
         batch = MicroBatch.of(torch.zeros(1, self.model.compress.rate + 1, dtype=torch.long))
         memory = self.model.empty_memory(1, 1)
         # The step must not be skipped, even if the weights give no finite gradient.
-        hooks = [weight.register_hook(torch.zeros_like) for weight in self.parameters.values()]
+        hooks = [weight.register_hook(torch.zeros_like) for weight in self.objective.parameters()]
         self.accumulate(batch, memory.to(self.setup.device, memory.rows[0].dtype), weight=0.0)
         for hook in hooks:
             hook.remove()
@@ -157,13 +168,18 @@ class Engine(ABC):
     ) -> tuple[Losses, Memory]: ...
 
     @abstractmethod
-    def _step(self) -> float: ...
+    def _step(self) -> Tensor: ...
 
-    @abstractmethod
-    def _gather(self, parameter: nn.Parameter, kind: str) -> Tensor: ...
+    def _gather(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        """A parameter's whole state. This serves where nothing is sharded."""
+        return parameter if kind == WEIGHTS else self.adam.state[parameter][kind]
 
-    @abstractmethod
-    def _scatter(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None: ...
+    @torch.no_grad()
+    def _scatter(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
+        if kind == WEIGHTS:
+            parameter.copy_(value)
+        elif parameter in self.adam.state:
+            self.adam.state[parameter][kind].copy_(value)
 
 
 def adam_for(optim: OptimConfig) -> tuple[type[torch.optim.Adam], dict[str, Any]]:
@@ -174,16 +190,14 @@ def adam_for(optim: OptimConfig) -> tuple[type[torch.optim.Adam], dict[str, Any]
 
 
 class _Gathered(Mapping[str, Tensor]):
-    def __init__(
-        self, parameters: dict[str, nn.Parameter], gather: Callable[[nn.Parameter], Tensor]
-    ) -> None:
-        self._parameters, self._gather = parameters, gather
+    def __init__(self, names: Collection[str], gather: Callable[[str], Tensor]) -> None:
+        self._names, self._gather = names, gather
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._gather(self._parameters[name]).detach()
+        return self._gather(name).detach()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._parameters)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._parameters)
+        return len(self._names)

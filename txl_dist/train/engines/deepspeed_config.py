@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from txl_dist.errors import UserError
+from txl_dist.model.precision import DTYPES
 from txl_dist.text import read_text
-from txl_dist.train.engines.base import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW, EngineSetup
+from txl_dist.train.engines.base import EngineSetup
+from txl_dist.train.engines.guard import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW
 
 LARGEST_BUCKET = 50_000_000  # elements; DeepSpeed's default would reserve gigabytes
+_ACCUMULATE_DTYPE = "data_types.grad_accum_dtype"
 
 # Settings that the trainer owns outright, and the config keys that replace them.
 _RESERVED = {
@@ -30,9 +33,31 @@ def read_extras(path: Path) -> dict[str, Any]:
     return extras
 
 
+def uses_sharded_engine(setup: EngineSetup) -> bool:
+    """Whether ZeRO runs as `ShardedEngine`, which does its own reduction and loss scaling."""
+    given = _flatten(setup.deepspeed_extras).keys() - {"fp16.enabled"}
+    users_scaling = setup.precision == "fp16" and any(name.startswith("fp16.") for name in given)
+    return (
+        setup.engine.zero_stage in (1, 2) and setup.engine.offload == "none" and not users_scaling
+    )
+
+
+def accumulate_dtype(setup: EngineSetup) -> str:
+    """The type in which a rank adds up its micro-batches' gradients."""
+    name = _flatten(setup.deepspeed_extras).get(_ACCUMULATE_DTYPE) or setup.precision
+    if name not in list(DTYPES):
+        raise UserError(
+            f"--deepspeed_config sets {_ACCUMULATE_DTYPE} to {json.dumps(name)}. "
+            f"Use one of {', '.join(DTYPES)}."
+        )
+    return name
+
+
 def deepspeed_config(setup: EngineSetup, ranks: int, parameters: int) -> dict[str, Any]:
     extras = _flatten(setup.deepspeed_extras)
     derived = _derived(setup, ranks)
+    if setup.engine.reduce_dtype == "auto" and "communication_data_type" in extras:
+        del derived["communication_data_type"]
     for name, value in extras.items():
         if (section := name.partition(".")[0]) in _RESERVED:
             raise UserError(
@@ -50,8 +75,14 @@ def deepspeed_config(setup: EngineSetup, ranks: int, parameters: int) -> dict[st
     if setup.optim.update_every > 1:  # told of only one micro-batch, offload would keep only one
         for name in ("gradient_accumulation_steps", "train_batch_size"):
             settings[name] *= setup.optim.update_every
-    if setup.engine.zero_stage == 0:  # AutocastEngine does both itself
+    accumulate_dtype(setup)  # refuses an unknown one
+    if setup.engine.zero_stage == 0:  # under autocast, and clipped by UpdateGuard
         settings |= {"gradient_clipping": 0.0, "bf16.enabled": False, "fp16.enabled": False}
+        settings.pop(_ACCUMULATE_DTYPE, None)  # its gradients are always fp32
+    elif uses_sharded_engine(setup):
+        settings |= {"gradient_clipping": 0.0, "zero_optimization.compute_grad_norm": False}
+        settings |= {"fp16.loss_scale": 1.0}
+        settings.pop(_ACCUMULATE_DTYPE, None)  # DeepSpeed would replace ZeRO by another optimizer
     return _nest(settings)
 
 
@@ -67,7 +98,7 @@ def _derived(setup: EngineSetup, ranks: int) -> dict[str, tuple[Any, str]]:
         "gradient_clipping": (setup.optim.clip, "optim.clip"),
         "bf16.enabled": (setup.precision == "bf16", "engine.precision"),
         "fp16.enabled": (setup.precision == "fp16", "engine.precision"),
-        "communication_data_type": (engine.reduce_dtype, "engine.reduce_dtype"),
+        "communication_data_type": (engine.reduces_in(setup.precision), "engine.reduce_dtype"),
         "zero_optimization.stage": (engine.zero_stage, "engine.zero_stage"),
         "zero_optimization.offload_optimizer.device": (optimizer_device, "engine.offload"),
         "zero_optimization.offload_param.device": (weights_device, "engine.offload"),
@@ -83,9 +114,9 @@ def _defaults(setup: EngineSetup, parameters: int) -> dict[str, Any]:
         "fp16.initial_scale_power": FIRST_LOSS_SCALE_POWER,
         "fp16.loss_scale_window": LOSS_SCALE_WINDOW,
         "fp16.hysteresis": 1,
-        "zero_optimization.overlap_comm": setup.device.type == "cuda",  # with the backward pass
-        # The layers share one compiled graph, which assumes that all are aligned as the first is.
-        "zero_optimization.parameter_alignment": True,
+        # With the backward pass. DeepSpeed's own reduction can do so only on a GPU.
+        "zero_optimization.overlap_comm": setup.device.type == "cuda" or uses_sharded_engine(setup),
+        "zero_optimization.use_multi_rank_bucket_allreduce": False,  # it would send twice as much
         "zero_optimization.reduce_bucket_size": bucket,
         "zero_optimization.allgather_bucket_size": LARGEST_BUCKET,
     }

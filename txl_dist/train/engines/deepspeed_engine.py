@@ -1,4 +1,7 @@
-"""Training on DeepSpeed: ZeRO stages 1 to 3, and stage 0 as plain data parallelism."""
+"""Training on DeepSpeed: ZeRO stages 1 to 3, and stage 0 as plain data parallelism.
+
+`ReplicatedEngine` and `ShardedEngine` never read from the device. `ZeroEngine` does, at every step.
+"""
 
 import logging
 import math
@@ -17,9 +20,8 @@ from torch import Tensor, nn
 from txl_dist.checkpoint.format import WEIGHTS
 from txl_dist.errors import UserError
 from txl_dist.model import Memory, TransformerXL
-from txl_dist.train.engines.autocast import AutocastEngine
+from txl_dist.model.precision import DTYPES
 from txl_dist.train.engines.base import (
-    Counters,
     Engine,
     EngineSetup,
     Losses,
@@ -27,10 +29,18 @@ from txl_dist.train.engines.base import (
     Objective,
     adam_for,
 )
-from txl_dist.train.engines.deepspeed_config import deepspeed_config
+from txl_dist.train.engines.deepspeed_config import accumulate_dtype, deepspeed_config
+from txl_dist.train.engines.guard import Counters, total_norm
+from txl_dist.train.engines.reducer import GradientReducer
 
 
-def _initialize(objective: Objective, setup: EngineSetup) -> tuple[Any, torch.optim.Optimizer]:
+def _initialize(
+    objective: Objective, setup: EngineSetup, separate_groups: bool = False
+) -> tuple[Any, torch.optim.Optimizer]:
+    """With `separate_groups`, ZeRO gives each rank an equal share of every parameter."""
+    needs_fp16 = setup.precision == "fp16" and setup.engine.zero_stage
+    if needs_fp16 and not deepspeed.get_accelerator().is_fp16_supported():
+        raise UserError("DeepSpeed has no fp16 on this processor. Set engine.precision=bf16.")
     if not setup.deepspeed_extras:  # a user's settings may well ask for DeepSpeed's reports
         zero.logger.setLevel(logging.ERROR)
     # About the names of the collectives that DeepSpeed calls, and once from every rank.
@@ -45,7 +55,9 @@ def _initialize(objective: Objective, setup: EngineSetup) -> tuple[Any, torch.op
     parameters = list(objective.parameters())
     config = deepspeed_config(setup, dist.get_world_size(), sum(p.numel() for p in parameters))
     kind, settings = adam_for(setup.optim)
-    adam = kind(parameters, **settings)
+    adam = kind(
+        [{"params": [p]} for p in parameters] if separate_groups else parameters, **settings
+    )
     try:
         engine, *_ = deepspeed.initialize(model=objective, optimizer=adam, config=config)
     except ValidationError as error:
@@ -55,7 +67,7 @@ def _initialize(objective: Objective, setup: EngineSetup) -> tuple[Any, torch.op
 
 
 def _forward_and_backward(
-    engine: Any, batch: MicroBatch, memory: Memory, weight: float, last: bool
+    engine: Any, batch: MicroBatch, memory: Memory, weight: float | Tensor, last: bool
 ) -> tuple[Losses, Memory]:
     engine.set_gradient_accumulation_boundary(last)
     losses, memory = engine(batch, memory)
@@ -65,44 +77,104 @@ def _forward_and_backward(
     return losses, memory
 
 
-class ReplicatedEngine(AutocastEngine):
-    """Stage 0. DeepSpeed's own 16-bit optimizers for it take a phantom first step."""
+class ReplicatedEngine(Engine):
+    """Stage 0, under autocast. DeepSpeed's own 16-bit optimizers for it take a phantom step."""
 
     def __init__(self, model: TransformerXL, setup: EngineSetup) -> None:
-        super().__init__(model, setup)
+        super().__init__(model.to(setup.device), setup, autocast=True)
         self._engine, self.adam = _initialize(self.objective, setup)
         self._prime()
 
     def _forward_and_backward(
         self, batch: MicroBatch, memory: Memory, weight: float, last: bool
     ) -> tuple[Losses, Memory]:
-        return _forward_and_backward(self._engine, batch, memory, weight * self._scale, last)
+        scaled = weight * self.guard.loss_scale
+        return _forward_and_backward(self._engine, batch, memory, scaled, last)
 
-    def _step(self) -> float:
-        norm = self._unscale_and_clip(float(nn.utils.get_total_norm(self._gradients())))
-        if not math.isfinite(norm):
-            self.model.zero_grad()  # Adam passes over a parameter without a gradient
+    def _step(self) -> Tensor:
+        gradients = [flat.grad for flat in self.adam.param_groups[0]["params"]]
+        norm = self.guard.prepare(self.adam, total_norm(gradients))
         self._engine.step()
         return norm
 
 
-class ZeroEngine(Engine):
-    """Stages 1 to 3: working weights in the chosen precision, and sharded fp32 masters."""
+class ShardedEngine(Engine):
+    """Stages 1 and 2, with gradients reduced by `GradientReducer` and checked by `UpdateGuard`.
+
+    DeepSpeed shards the fp32 masters and Adam's state, steps, and all-gathers the working weights.
+    """
 
     def __init__(self, model: TransformerXL, setup: EngineSetup) -> None:
         super().__init__(model, setup)
-        if setup.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
-            raise UserError("DeepSpeed has no fp16 on this processor. Set engine.precision=bf16.")
-        self._engine, self.adam = _initialize(Objective(model, setup.half_loss), setup)
+        self._engine, self.adam = _initialize(self.objective, setup, separate_groups=True)
+        self._zero = self._engine.optimizer
+        self._groups = self.adam.param_groups
+        flats = list(self.objective.parameters())
+        self._master_of = dict(zip(flats, self._zero.single_partition_of_fp32_groups, strict=True))
+
+        for hook in self._zero._grad_acc_hooks:
+            hook.remove()
+        self._engine.enable_backward_allreduce = False
+        self._zero.check_grad_overflow = False  # in fp16 it has no setting
+        self._reducer = GradientReducer(
+            flats,
+            reduce_dtype=self._engine.communication_data_type,
+            accumulate_dtype=DTYPES[accumulate_dtype(setup)],
+            overlap=self._engine.zero_overlap_comm(),
+        )
+        self._prime()
+
+    def discard_gradients(self) -> None:
+        super().discard_gradients()
+        self._reducer.discard()
+        self.adam.param_groups = self._groups  # DeepSpeed swaps them while it steps
+
+    def _forward_and_backward(
+        self, batch: MicroBatch, memory: Memory, weight: float, last: bool
+    ) -> tuple[Losses, Memory]:
+        self._reducer.enabled = last or self.setup.engine.zero_stage == 2
+        scaled = weight / dist.get_world_size() * self.guard.loss_scale
+        return _forward_and_backward(self._engine, batch, memory, scaled, last)
+
+    def _step(self) -> Tensor:
+        shards = self._reducer.take_shards()
+        squared = total_norm(shards).square()
+        if dist.get_world_size() > 1:
+            dist.all_reduce(squared)
+        norm = self.guard.prepare(self.adam, squared.sqrt())
+        self._zero.averaged_gradients.update({i: [shard] for i, shard in enumerate(shards)})
+        self._engine.step()
+        return norm
+
+    def _own_share(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        master = self._master_of[parameter]
+        return master.detach() if kind == WEIGHTS else self.adam.state[master][kind]
+
+    def _gather(self, parameter: nn.Parameter, kind: str) -> Tensor:
+        share = self._own_share(parameter, kind)
+        whole = share.new_empty(parameter.shape)
+        deepspeed.comm.all_gather_into_tensor(whole, share)
+        return whole
+
+    def _scatter(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
+        self._own_share(parameter, kind).copy_(value.chunk(dist.get_world_size())[dist.get_rank()])
+
+
+class ZeroEngine(Engine):
+    """ZeRO as DeepSpeed ships it, for stage 3, offload, and a user's own loss scaling."""
+
+    def __init__(self, model: TransformerXL, setup: EngineSetup) -> None:
+        super().__init__(model, setup)
+        self._engine, self.adam = _initialize(self.objective, setup)
         self._scaler = self._engine.optimizer.loss_scaler
         self._scaler.raise_error_at_min_scale = False  # the trainer decides when a run has diverged
-        self._read_loss_scale()
+        self.guard.loss_scale.fill_(self._scaler.cur_scale)
         self._prime()
 
     def restore_counters(self, counters: Counters) -> None:
         super().restore_counters(counters)
-        if self.counters.loss_scale and self._scaler.dynamic:
-            self._scaler.cur_scale = self.counters.loss_scale
+        if self._scaler.dynamic:
+            self._scaler.cur_scale = float(self.guard.loss_scale)
             self._scaler.cur_iter = counters.steps_since_overflow
             self._scaler.last_overflow_iter = -1
 
@@ -111,15 +183,12 @@ class ZeroEngine(Engine):
     ) -> tuple[Losses, Memory]:
         return _forward_and_backward(self._engine, batch, memory, weight, last)
 
-    def _step(self) -> float:
+    def _step(self) -> Tensor:
         self._engine.step()
-        self._read_loss_scale()
+        self.guard.loss_scale.fill_(self._scaler.cur_scale)
         applied = self._engine.was_step_applied()
-        return float(self._engine.get_global_grad_norm()) if applied else math.inf
-
-    def _read_loss_scale(self) -> None:
-        if self.counters.loss_scale:
-            self.counters.loss_scale = float(self._scaler.cur_scale)
+        norm = self._engine.get_global_grad_norm() if applied else math.inf
+        return torch.as_tensor(norm, dtype=torch.float32, device=self.setup.device)
 
     def _gather(self, parameter: nn.Parameter, kind: str) -> Tensor:
         if kind == WEIGHTS:

@@ -1,6 +1,5 @@
 """Training on FairScale: its sharded optimizer, and for stage 2 its sharded gradients too."""
 
-import math
 from contextlib import nullcontext
 from typing import Any
 
@@ -13,15 +12,15 @@ from torch import Tensor, nn
 from txl_dist.checkpoint.format import WEIGHTS
 from txl_dist.errors import UserError
 from txl_dist.model import Memory, TransformerXL
-from txl_dist.train.engines.autocast import AutocastEngine
-from txl_dist.train.engines.base import EngineSetup, Losses, MicroBatch, adam_for
+from txl_dist.train.engines.base import Engine, EngineSetup, Losses, MicroBatch, adam_for
+from txl_dist.train.engines.guard import total_norm
 
 
-class FairScaleEngine(AutocastEngine):
+class FairScaleEngine(Engine):
     """Each parameter belongs, whole, to one rank's optimizer."""
 
     def __init__(self, model: TransformerXL, setup: EngineSetup) -> None:
-        super().__init__(model, setup)
+        super().__init__(model.to(setup.device), setup, autocast=True)
         if len(self.parameters) < dist.get_world_size():
             raise UserError(
                 f"FairScale cannot share {len(self.parameters)} tensors among "
@@ -49,16 +48,15 @@ class FairScaleEngine(AutocastEngine):
     ) -> tuple[Losses, Memory]:
         with nullcontext() if last else self._wrapped.no_sync():
             losses, memory = self._wrapped(batch, memory)
-            (torch.stack([*losses.values()]).sum() * (weight * self._scale)).backward()
+            (torch.stack([*losses.values()]).sum() * (weight * self.guard.loss_scale)).backward()
         return losses, memory
 
-    def _step(self) -> float:
-        squared = nn.utils.get_total_norm(self._gradients()).square()
+    def _step(self) -> Tensor:
+        squared = total_norm([p.grad for p in self.adam.param_groups[0]["params"]]).square()
         dist.all_reduce(squared)
-        norm = self._unscale_and_clip(float(squared.sqrt()))
-        if math.isfinite(norm):
-            self._sharded.param_groups[0]["lr"] = self.adam.param_groups[0]["lr"]
-            self._sharded.step()
+        norm = self.guard.prepare(self.adam, squared.sqrt())
+        self._sharded.param_groups[0]["lr"] = self.adam.param_groups[0]["lr"]
+        self._sharded.step()
         # Not the optimizer's zero_grad, which would cut the gradients loose from their buckets.
         self._wrapped.zero_grad()
         return norm

@@ -1,0 +1,74 @@
+"""Clipping, the loss scale and the skipping of non-finite updates, all decided on the device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+FIRST_LOSS_SCALE_POWER = 16
+LOSS_SCALE_WINDOW = 1000  # the scale doubles after this many steps without an overflow
+
+
+@dataclass
+class Counters:
+    """An engine's state apart from its tensors."""
+
+    updates: int = 0  # Adam's step count
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    loss_scale: float | None = None  # in fp16 only
+    steps_since_overflow: int = 0
+
+
+def total_norm(gradients: Sequence[Tensor]) -> Tensor:
+    if gradients[0].is_cpu:  # its running sum in fp32 loses digits over a long tensor
+        gradients = [part for whole in gradients for part in whole.flatten().split(1 << 20)]
+    return nn.utils.get_total_norm(gradients)
+
+
+class UpdateGuard:
+    """Keeps the `Counters` in tensors, and changes them in place. Only `read` waits for them."""
+
+    def __init__(self, clip: float, scales_loss: bool, device: torch.device) -> None:
+        self._clip = clip
+        self._scales_loss = scales_loss
+        first_scale = 2.0**FIRST_LOSS_SCALE_POWER if scales_loss else 1.0
+        self.loss_scale = torch.tensor(first_scale, device=device)
+        self.counts = torch.zeros(4, dtype=torch.long, device=device)
+
+    def prepare(self, adam: torch.optim.Optimizer, scaled_norm: Tensor) -> Tensor:
+        """Has fused Adam's next step unscale and clip, or else do nothing. Returns the true norm.
+
+        The loss scale moves by the rule of DeepSpeed's ZeRO.
+        """
+        norm = scaled_norm / self.loss_scale
+        finite = norm.isfinite()
+        excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1.0
+        # The two attributes through which torch's GradScaler drives a fused optimizer.
+        vars(adam).update(grad_scale=self.loss_scale * excess, found_inf=(~finite).float())
+        if self._scales_loss:
+            since_overflow = self.counts[3]
+            doubles = (since_overflow > 0) & (since_overflow % LOSS_SCALE_WINDOW == 0)
+            self.loss_scale.mul_(torch.where(finite, 1.0 + doubles, 0.5)).clamp_(min=1)
+        return norm
+
+    def count(self, norm: Tensor) -> None:
+        """Counts an update, or a skipped one if its gradient's norm is not finite."""
+        updates, skipped, skipped_in_a_row, since_overflow = self.counts
+        finite = norm.isfinite()
+        updates += finite
+        skipped += ~finite
+        skipped_in_a_row.add_(1).mul_(~finite)
+        since_overflow.add_(1).mul_(finite)
+
+    def read(self) -> Counters:
+        updates, skipped, skipped_in_a_row, since_overflow = self.counts.tolist()
+        loss_scale = float(self.loss_scale) if self._scales_loss else None
+        return Counters(updates, skipped, skipped_in_a_row, loss_scale, since_overflow)
+
+    def write(self, counters: Counters) -> None:
+        counts = [counters.updates, counters.skipped, counters.skipped_in_a_row]
+        self.counts.copy_(torch.tensor([*counts, counters.steps_since_overflow]))
+        if self._scales_loss and counters.loss_scale:  # a run may move into or out of fp16
+            self.loss_scale.fill_(counters.loss_scale)
