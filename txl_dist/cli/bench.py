@@ -2,7 +2,8 @@
 
 With no task, a CPU times training, and a GPU checks its kernel and times training and evaluation.
 Under a launcher with several ranks it reports scaling. `kernels` compiles the GPU kernels, with
-no GPU needed, and shows their registers and spills.
+no GPU needed, and shows their registers and spills. `host` shows the host's time in a training
+step by phase, with its operator calls, collectives, bytes sent and reads from the device.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from txl_dist.errors import UserError, did_you_mean
 if TYPE_CHECKING:
     from txl_dist.cluster.group import Group
 
-TASKS = ("train", "evaluate", "generate", "sliding", "kernels")
+TASKS = ("train", "evaluate", "generate", "sliding", "kernels", "host")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,9 +48,27 @@ def run(args: argparse.Namespace) -> None:
             raise UserError(f"There is no task '{task}'. {did_you_mean(task, TASKS)}")
     if "kernels" in tasks:
         _report_kernels(args)
-    if tasks != ["kernels"]:
-        with ranks() as group:
-            _time([task for task in tasks if task != "kernels"], args, group)
+    if set(tasks) == {"kernels"}:
+        return
+    timed = [task for task in tasks if task not in ("kernels", "host")]
+    with ranks() as group:
+        if "host" in tasks:
+            _report_host(args, group)
+        if timed or not tasks:
+            _time(timed, args, group)
+
+
+def _report_host(args: argparse.Namespace, group: "Group") -> None:
+    import torch
+
+    from txl_dist.bench.host import THIN_STEP, host_costs
+
+    torch.set_num_threads(args.threads)
+    overrides = [word for word in args.what if "=" in word]
+    for name in args.config or [None]:
+        config = load_config(name, overrides if name else THIN_STEP + overrides)
+        config = override(config, [f"train.batch_size={config.train.batch_size * group.size}"])
+        _print(args, "host", (name or "thin", config), host_costs(config, group, args.rounds))
 
 
 def _report_kernels(args: argparse.Namespace) -> None:
