@@ -54,6 +54,18 @@ def test_scaling_on_two_ranks():
     )
 
 
+def test_host_costs_by_phase_show_no_read_between_logged_steps(words):
+    options = [*TINY, f"data.path={words}", "model.attention=sdpa", "log.every=4"]
+    options += ["train.batch_size=2", "train.tgt_len=8", "train.mem_len=8"]
+    arguments = ["bench", "host", "--config", "demo", "--rounds", "1", "--json", *options]
+    *phases, total = map(json.loads, on_ranks(2, main, arguments).ok().out.splitlines())
+    assert total["ms"] == pytest.approx(sum(row["ms"] for row in phases))
+    assert [row["phase"] for row in phases if row["device_reads"]] == ["log"]
+    collectives = {row["phase"]: row["collectives"] for row in phases}
+    # For each of two flat tensors a reduce-scatter and an all-gather, and one sum for the norm.
+    assert [collectives[name] for name in ("vote", "forward", "backward", "update")] == [1, 0, 2, 3]
+
+
 def test_a_gpu_has_an_eager_and_a_compiled_baseline():
     entrants = Bench(torch.device("cuda"), "python", 1, 1).contestants(
         "train", load_config("lm1b_24l")

@@ -50,7 +50,8 @@ def test_a_checkpoint_continues_its_recorded_curve(frozen, tmp_path):
     folder, expected = frozen
     checkpoint = shutil.copytree(folder / "checkpoint", tmp_path / "checkpoints/step-00000006")
     places = [f"data.path={folder / 'corpus-word'}", f"run.dir={tmp_path}"]
-    train(1, [str(checkpoint / "config.yaml"), *places, "train.stop_at=null"]).ok()
+    for stop in (9, "null"):  # the second start is from a checkpoint of today's
+        train(1, [str(checkpoint / "config.yaml"), *places, f"train.stop_at={stop}"]).ok()
     for tag in ("train", "valid"):
         curve = {str(step): loss for step, loss in logged(tmp_path, f"{tag}/loss").items()}
         assert curve == pytest.approx(expected[f"{tag}_loss"], abs=1e-4)

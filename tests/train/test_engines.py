@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import faults
 from tests.support.ranks import on_ranks, train
 from tests.support.reference import Case
-from tests.support.samples import logged, saved_weights, tiny_run
+from tests.support.samples import logged, saved_weights, tiny_model, tiny_run
 from txl_dist.cluster.group import join
 from txl_dist.cluster.identity import who_am_i
 from txl_dist.config import EngineConfig, OptimConfig, load_config
@@ -18,7 +19,7 @@ from txl_dist.data.corpus import Corpus
 from txl_dist.data.lanes import Lanes, derive_seed
 from txl_dist.model import TransformerXL
 from txl_dist.model.seeds import DropoutSeeds
-from txl_dist.train.engines import create_engine
+from txl_dist.train.engines import create_engine, guard
 from txl_dist.train.engines.base import EngineSetup, MicroBatch
 from txl_dist.train.schedule import learning_rate
 
@@ -149,6 +150,75 @@ def test_fp16_tracks_fp32_and_halves_its_scale_on_overflow(engine, words, tmp_pa
     # A step's loss is comparable as long as no update before it was skipped.
     for step in (step for step in range(1, 12) if not skipped.get(step - 1)):
         assert logged(tmp_path)[step] == pytest.approx(fp32_losses[step], rel=1e-3)
+
+
+def with_deepspeed_settings(settings, words, folder, *overrides):
+    folder.mkdir(exist_ok=True)
+    (folder / "ds.json").write_text(json.dumps(settings))
+    return [*tiny_run(words, folder, *overrides), "--deepspeed_config", str(folder / "ds.json")]
+
+
+def test_bf16_gradients_can_accumulate_in_fp32(words, tmp_path):
+    for dtype in ("fp32", "bf16"):
+        settings = {"data_types": {"grad_accum_dtype": dtype}}
+        arguments = with_deepspeed_settings(settings, words, tmp_path / dtype)
+        train(2, [*arguments, "engine.precision=bf16"]).ok()
+    fp32_losses, _, _ = plain_training(tiny_run(words, tmp_path))
+    assert logged(tmp_path / "fp32") == pytest.approx(fp32_losses, rel=5e-3)
+    assert logged(tmp_path / "fp32") != logged(tmp_path / "bf16")
+
+
+def test_a_users_own_loss_scale_is_used(words, tmp_path):
+    settings = {"fp16": {"enabled": True, "loss_scale": 128}}
+    arguments = with_deepspeed_settings(settings, words, tmp_path, "engine.precision=fp16")
+    train(2, arguments, faults.allow_fp16).ok()
+    assert set(logged(tmp_path, "optim/loss_scale").values()) == {128}
+    fp32_losses, _, _ = plain_training(tiny_run(words, tmp_path))
+    assert logged(tmp_path) == pytest.approx(fp32_losses, rel=5e-3)
+
+
+def test_the_loss_scale_moves_as_deepspeeds_does(monkeypatch):
+    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
+
+    monkeypatch.setattr("deepspeed.comm.get_rank", lambda: 1)  # asked only to decide who logs
+    monkeypatch.setattr(guard, "LOSS_SCALE_WINDOW", 3)
+    theirs = DynamicLossScaler(2**16, 3, 1, 1, False, raise_error_at_min_scale=False)
+    ours = guard.UpdateGuard(0.25, True, torch.device("cpu"))
+    adam = torch.optim.Adam([torch.zeros(1)])
+    overflows = [True] * 20 + (torch.rand(200) < 0.15).tolist()
+    for overflow in overflows:
+        ours.count(ours.prepare(adam, torch.tensor(torch.inf if overflow else 1.0)))
+        theirs.update_scale(overflow)
+        assert ours.read().loss_scale == theirs.cur_scale
+    assert ours.read().skipped == sum(overflows) and ours.read().loss_scale > 1
+
+
+def note_the_order_of_work():
+    events = []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if "reduce_scatter" in op.name():
+                events.append(f"reduce {args[1].dtype}")
+            elif "layer_norm_backward" in op.name():
+                events.append("backward")
+            return op(*args, **(kwargs or {}))
+
+    with join(who_am_i()) as group:
+        config = EngineConfig(reduce_dtype="auto")
+        setup = EngineSetup(config, OptimConfig(), group.device, "bf16", 1, 1)
+        engine = create_engine(tiny_model(n_layer=3), setup)
+        with Noting():
+            engine.accumulate(
+                MicroBatch.of(torch.ones(1, 5).long()), engine.model.empty_memory(1, 4)
+            )
+        engine.step(0.0)
+    reduce = "reduce torch.bfloat16"
+    assert events == ["backward", "backward", reduce] * 3 + [reduce]
+
+
+def test_each_block_is_reduced_in_16_bits_before_the_next_ones_backward_pass():
+    on_ranks(2, note_the_order_of_work).ok()
 
 
 def follow_the_reference_curve():

@@ -50,6 +50,15 @@ def test_a_deterministic_run_resumes_bit_for_bit(precision, words, tmp_path):
     assert_same_run(tmp_path / "stopped", tmp_path / "straight")
 
 
+@pytest.mark.parametrize("options", ["engine.zero_stage=0", "eval.every=5", "engine.zero_stage=2"])
+def test_cuda_graphs_pass_their_check_and_track_plain_steps(options, words, tmp_path):
+    for graphs in ("true", "false"):
+        settings = [*WIDER, options, "optim.lr=1e-3", f"engine.cuda_graphs={graphs}"]
+        outcome = train(ranks(), tiny_run(words, tmp_path / graphs, *settings)).ok()
+        assert "run slower" not in outcome.err
+    assert logged(tmp_path / "true") == pytest.approx(logged(tmp_path / "false"), rel=1e-2)
+
+
 def test_the_defaults_train_evaluate_and_generate(words, txl, tmp_path):
     outcome = train(1, tiny_run(words, tmp_path, *WIDER, "eval.every=12")).ok()
     assert "failed its check" not in outcome.err

@@ -149,16 +149,18 @@ def test_with_compression_and_late_updates_stops_wait_and_resumes_are_exact(word
     train(1, tiny_run(words, tmp_path / "b", *settings, "compress.rate=2")).refused("compress was")
 
 
-def test_another_micro_batch_size_keeps_tokens_and_memories(words, tmp_path):
-    quiet = ["model.dropout=0", "model.dropatt=0"]
-    train(1, tiny_run(words, tmp_path / "a", *quiet)).ok()
-    train(1, tiny_run(words, tmp_path / "b", *quiet, "train.stop_at=5")).ok()
-    train(1, tiny_run(words, tmp_path / "b", *quiet, "train.micro_batch_size=8")).ok()
-    assert logged(tmp_path / "b") == pytest.approx(logged(tmp_path / "a"), abs=1e-4)
+def test_the_micro_batch_size_changes_nothing_but_rounding(words, tmp_path):
+    dropouts = ["model.dropword=0.1", "model.dropout_in=0.2", "model.dropout_out=0.3"]
+    for name, size, stop in [("a", 1, 12), ("b", 4, 12), ("c", 8, 12), ("d", 8, 5), ("d", 1, 12)]:
+        sizes = [f"train.micro_batch_size={size}", f"train.stop_at={stop}"]
+        train(1, tiny_run(words, tmp_path / name, *dropouts, *sizes)).ok()
+    for name in "bcd":
+        assert logged(tmp_path / name) == pytest.approx(logged(tmp_path / "a"), abs=1e-4)
 
 
 def test_auto_keeps_the_micro_batch_size_of_the_checkpoint(straight, stopped, words):
     train(1, tiny_run(words, stopped, "train.micro_batch_size=auto")).ok()
+    assert open_model(stopped).training["micro_batch_size"] == 2
     assert logged(stopped) == pytest.approx(logged(straight), abs=1e-4)
 
 

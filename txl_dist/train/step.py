@@ -180,7 +180,7 @@ class TrainStep:
             losses, _ = engine.objective(self._micro_batch(0), self._buffers[0].memory)
             torch.autograd.grad(list(losses.values()), list(engine.flat.flats))
         except Exception as error:
-            failure = one_line(error)
+            failure = one_line(getattr(error, "inner_exception", error))  # as dynamo wraps it
         if failure := self._group.first(failure):
             console.warn(f"The layers failed to compile ({failure}). They run slower uncompiled.")
             engine.flat.set_compiled(False)
