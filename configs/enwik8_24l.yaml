@@ -15,7 +15,13 @@ train:
   mem_len: 768
 optim:
   warmup_steps: 4000
+engine:
+  reduce_dtype: auto
 eval:
+  every: 20000
+  lanes: 32
   tgt_len: 128
   mem_len: 3800
   clamp_len: 1000
+checkpoint:
+  every: 20000

@@ -18,8 +18,11 @@ optim:
   update_every: 4
   update_every_after: 60000
 eval:
+  every: 10000
   tgt_len: 768
   mem_len: 768
   cmem_len: 3072
   clamp_len: null
   same_length: false
+checkpoint:
+  every: 10000

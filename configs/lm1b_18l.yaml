@@ -24,13 +24,15 @@ train:
 optim:
   lr: 2.5e-4
   warmup_steps: 20000
+engine:
+  reduce_dtype: auto
 eval:
-  every: 4000
+  every: 50000
   lanes: 32
   tgt_len: 32
   mem_len: 128
   same_length: true
 checkpoint:
-  every: 4000
+  every: 50000
 log:
   every: 50

@@ -19,3 +19,7 @@ train:
 optim:
   lr: 1.0e-4
   warmup_steps: 30000
+eval:
+  every: 20000
+checkpoint:
+  every: 20000

@@ -18,7 +18,13 @@ train:
   mem_len: 384
 optim:
   warmup_steps: 16000
+engine:
+  reduce_dtype: auto
 eval:
+  every: 20000
+  lanes: 32
   tgt_len: 128
   mem_len: 1600
   clamp_len: 1000
+checkpoint:
+  every: 20000

@@ -9,7 +9,7 @@ import torch
 from txl_dist.data.corpus import Tokens
 from txl_dist.errors import UserError
 from txl_dist.inference.language_model import LanguageModel
-from txl_dist.inference.streams import open_stream, reach
+from txl_dist.inference.streams import open_stream, receptive_field
 
 FRACTIONS = (0.1, 0.5, 1.0)
 LEAST_GAIN = 0.01
@@ -58,7 +58,9 @@ def losses_given(
     changes = {"zero_memory": False, "sliding": False}
     settings = frozen.config.resolved_eval().model_copy(update=changes)
     tgt_len, _ = settings.lengths
-    context = min(context, reach(frozen.model, settings) + tgt_len)
+    context = min(
+        context, receptive_field(frozen.model.config, frozen.model.compress, settings) + tgt_len
+    )
     length, losses = math.ceil(context / tgt_len) * tgt_len, []
     for batch in np.array_split(targets, math.ceil(len(targets) / LANES_AT_ONCE)):
         ids = torch.from_numpy(np.stack([text.read(at - length, length + 1) for at in batch]))

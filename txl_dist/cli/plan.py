@@ -1,7 +1,8 @@
-"""Show a run's size, memory and work. It needs no data and no GPU."""
+"""Show a run's size, memory, time and cost. It needs no data and no GPU."""
 
 import argparse
 import math
+from typing import Any
 
 from txl_dist import console, files
 from txl_dist.cli.arguments import add_config, print_json, split_config, whole_number
@@ -13,36 +14,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument("--gpus", type=whole_number(1), default=1, metavar="N")
     parser.add_argument("--gpu-memory", type=float, default=80, metavar="GIB", help="default: 80")
+    parser.add_argument(
+        "--tflops", type=float, default=400, metavar="T", help="that a GPU sustains; default: 400"
+    )
+    parser.add_argument(
+        "--bandwidth", type=float, default=360, metavar="GB_S", help="of a GPU; default: 360"
+    )
+    parser.add_argument("--price", type=float, metavar="PER_GPU_HOUR", help="to show the cost")
     parser.add_argument("--cpu", action="store_true", help="plan for CPU ranks instead")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
     config = load_config(*split_config(args.settings))
-    if not 0 < args.gpu_memory < math.inf:
-        raise UserError(f"--gpu-memory must be above 0, not {args.gpu_memory}.")
+    for name in ("gpu_memory", "tflops", "bandwidth", "price"):
+        value = getattr(args, name)
+        if value is not None and not 0 < value < math.inf:
+            raise UserError(f"--{name.replace('_', '-')} must be above 0, not {value}.")
 
-    from txl_dist.bench.planner import plan
-    from txl_dist.train.footprint import Placement
+    from txl_dist.planning.memory import Placement
+    from txl_dist.planning.report import plan
+    from txl_dist.planning.timing import Hardware
 
     config = _as_it_would_train(config)
     precision: str = config.engine.precision
     if precision == "auto":
         precision = "fp32" if args.cpu else "bf16"
-    found = plan(config, Placement(args.gpus, precision, not args.cpu), args.gpu_memory * 2**30)
+    hardware = Hardware(args.tflops, args.bandwidth, args.gpu_memory * 2**30)
+    found = plan(config, Placement(args.gpus, precision, not args.cpu), hardware, args.price)
     if args.json:
         print_json(found)
-        return
+    else:
+        _show(found, args)
+
+
+def _show(found: dict[str, Any], args: argparse.Namespace) -> None:
     counts = ", ".join(map(str, found["valid_gpu_counts"]))
+    ms = {part: f"{1000 * seconds:,.1f}" for part, seconds in found["estimated_step_s"].items()}
+    cost = "" if found["cost"] is None else f", costing {found['cost']:,.2f}"
     console.result(
         f"Parameters      {found['parameters']:,}\n"
         f"GPUs            {args.gpus}; these work: {counts}\n"
         f"On each GPU     {found['lanes_per_gpu']:,} lanes, {found['tokens_per_gpu']:,} tokens\n"
         f"Whole run       {found['total_tokens']:,} tokens, {found['total_flops']:.2e} FLOPs\n"
-        f"Communication   an estimated {found['estimated_communication_over_compute']:.2f} of the "
-        f"computation's time, at ZeRO {found['zero_stage']}\n"
+        f"Communication   {found['bytes_per_step']:,} bytes from each GPU in a step, "
+        f"at ZeRO {found['zero_stage']}\n"
+        f"Disk            {found['checkpoint_gib']:,.2f} GiB a checkpoint, "
+        f"{found['disk_gib']:,.2f} GiB at most\n\n"
+        f"Estimates, at {args.tflops:g} TFLOP/s and {args.bandwidth:g} GB/s for each GPU\n"
+        f"A step          {ms['total']} ms: {ms['compute']} computing, {ms['communication']} "
+        f"communicating ({ms['exposed']} not overlapped), {ms['host']} on the host\n"
+        f"The run         {found['hours']:,.2f} hours, {found['gpu_hours']:,.1f} GPU-hours{cost}\n"
+        f"More GPUs       hardly help beyond {found['most_useful_gpus']}\n"
+        f"Suggested       checkpoint.every={found['suggested_checkpoint_every']} or more, "
+        f"the same eval.every, and eval.lanes={found['suggested_eval_lanes']}\n"
     )
-    title = f"Estimated GiB on each GPU of {args.gpu_memory:g} GiB, in {precision}"
+    console.table("Estimates by the number of GPUs", found["estimated_scaling"])
+    title = f"Estimated GiB on each GPU of {args.gpu_memory:g} GiB, in {found['precision']}"
     rows = [
         {k.removesuffix("_gib"): v for k, v in row.items()} for row in found["estimated_memory"]
     ]

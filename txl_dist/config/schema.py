@@ -381,6 +381,12 @@ class Config(Section):
         fixed = self.compress.model_dump(exclude={"cmem_len"})
         return shape | {"compress": fixed if self.compress.cmem_len else "off"}
 
+    def wants_compilation(self, on_gpu: bool) -> bool:
+        if self.engine.compile != "auto":
+            return self.engine.compile
+        # The compiler tunes its kernels by timing them, so two starts may round differently.
+        return on_gpu and self.engine.can_compile and not self.run.deterministic
+
     def flat(self) -> dict[str, Any]:
         return {
             f"{section}.{key}": value

@@ -19,7 +19,7 @@ from txl_dist.cluster.group import Group
 from txl_dist.config import EvalConfig
 from txl_dist.data.corpus import Tokens
 from txl_dist.errors import UserError
-from txl_dist.inference.streams import CHUNK, needs_whole_segments, open_stream, reach
+from txl_dist.inference.streams import CHUNK, needs_whole_segments, open_stream, receptive_field
 from txl_dist.model import TransformerXL
 
 LANES_AT_ONCE = 16
@@ -85,7 +85,9 @@ def evaluate(
     if len(text) < 2:
         raise UserError("The text has fewer than 2 tokens, so there is nothing to score.")
     scored = min(len(text) - 1, limit or len(text))
-    pieces = _cut(scored, settings, reach(model, settings))[group.rank :: group.size]
+    pieces = _cut(scored, settings, receptive_field(model.config, model.compress, settings))[
+        group.rank :: group.size
+    ]
     nats, started = 0.0, time.perf_counter()
     total = sum(piece.stop - piece.start for piece in pieces)
     with group.together() as wishes, console.progress("scoring", total) as bar:

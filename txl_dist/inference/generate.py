@@ -11,7 +11,7 @@ from torch import Tensor
 from txl_dist.config import EvalConfig
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.errors import RunError, UserError
-from txl_dist.inference.streams import CHUNK, open_stream, reach
+from txl_dist.inference.streams import CHUNK, open_stream, receptive_field
 from txl_dist.inference.streams.decoder import decoder_for
 from txl_dist.model import TransformerXL
 
@@ -64,7 +64,9 @@ def generate(
 
     # Whole segments beyond the model's reach change nothing, so they are not read.
     last_segment = (len(prompt) - 1) // tgt_len * tgt_len
-    read = torch.tensor(prompt[max(last_segment - reach(model, settings), 0) :])
+    read = torch.tensor(
+        prompt[max(last_segment - receptive_field(model.config, model.compress, settings), 0) :]
+    )
     stream = open_stream(model, settings, samples)
     earlier, newest = read.expand(samples, -1).tensor_split([-1], dim=1)
     for chunk in earlier.split(CHUNK, dim=1) if len(read) > 1 else ():

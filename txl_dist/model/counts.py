@@ -34,9 +34,25 @@ def training_flops_per_token(config: Config) -> float:
     model, tgt_len = config.model, config.train.tgt_len
     remembered = config.train.mem_len + config.compress.cmem_len
     d_model, d_heads = model.d_model, model.n_head * model.d_head
-    segment_rows = 3 * (4 * d_model * d_heads + 2 * d_model * model.d_inner)
+    segment_rows = 3 * _linear(model)
     memory_rows = 2 * (2 * d_model * d_heads) * remembered / tgt_len
     attention = 3 * 3 * d_heads * (remembered + (tgt_len + 1) / 2)
-    head_rows = len(model.cluster_ranges[0]) + len(model.cutoffs)
-    head = 3 * model.cluster_widths[0] * (head_rows + d_model * model.has_projections)
-    return 2 * (model.n_layer * (segment_rows + memory_rows + attention) + head)
+    return 2 * (model.n_layer * (segment_rows + memory_rows + attention) + 3 * _head(model))
+
+
+def inference_flops_per_token(config: Config) -> float:
+    """Likewise for scoring a token under the `eval` settings, with keys and values cached."""
+    model, settings = config.model, config.resolved_eval()
+    d_heads = model.n_head * model.d_head
+    attention = 3 * d_heads * (settings.lengths[1] + (settings.cmem_len or 0))
+    return 2 * (model.n_layer * (_linear(model) + attention) + _head(model))
+
+
+def _linear(model: ModelConfig) -> int:
+    """The multiplications for a token in a layer's projections and feed-forward."""
+    return model.d_model * (4 * model.n_head * model.d_head + 2 * model.d_inner)
+
+
+def _head(model: ModelConfig) -> int:
+    rows = len(model.cluster_ranges[0]) + len(model.cutoffs)
+    return model.cluster_widths[0] * (rows + model.d_model * model.has_projections)

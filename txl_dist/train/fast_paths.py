@@ -16,11 +16,9 @@ from txl_dist.model.precision import DTYPES
 
 def should_compile(config: Config, group: Group) -> bool:
     """Call it on all ranks."""
-    engine, insisted = config.engine, config.engine.compile is True
-    # The compiler tunes its kernels by timing them, so two starts may round differently.
-    pays = group.device.type == "cuda" and engine.can_compile and not config.run.deterministic
-    if not (insisted or (engine.compile == "auto" and pays)):
+    if not config.wants_compilation(group.device.type == "cuda"):
         return False
+    insisted = config.engine.compile is True
     if insisted and config.model.attention == "tiled":
         raise UserError("engine.compile=true does not go with model.attention=tiled. Use sdpa.")
     lacking = group.first(_lacking_to_compile(group.device))

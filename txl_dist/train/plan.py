@@ -15,7 +15,8 @@ from txl_dist.data.locate import absolute, open_corpus
 from txl_dist.errors import UserError
 from txl_dist.model.counts import count_parameters
 from txl_dist.model.precision import resolve_precision
-from txl_dist.train import compatibility, footprint
+from txl_dist.planning.memory import Placement, capacity_of, largest_micro_batch
+from txl_dist.train import compatibility
 from txl_dist.train.engines.base import EngineSetup
 from txl_dist.train.engines.deepspeed_config import deepspeed_config
 from txl_dist.train.fast_paths import should_compile, should_use_cuda_graphs, training_attention
@@ -96,7 +97,7 @@ def plan_run(config: Config, group: Group, deepspeed_extras: dict[str, Any]) -> 
     own_view = (corpus.fingerprint, config.model, config.compress, config.train, config.optim)
     if len(set(group.gather(own_view))) > 1:
         raise UserError("The ranks see different configs or corpora. Give every node the same.")
-    capacity = min(group.gather(footprint.capacity_of(group.device, group.ranks_on_host)))
+    capacity = min(group.gather(capacity_of(group.device, group.ranks_on_host)))
     compiled = should_compile(config, group)
 
     with group.together():
@@ -162,7 +163,7 @@ def _engine_setup(
     if deepspeed_extras and config.engine.name != "deepspeed":
         raise UserError(f"--deepspeed_config conflicts with engine.name={config.engine.name}.")
     precision = resolve_precision(config.engine.precision, group.device)
-    place = footprint.Placement(group.size, precision, group.device.type == "cuda")
+    place = Placement(group.size, precision, group.device.type == "cuda")
     size = _micro_batch_size(config, place, capacity, resumed)
     return EngineSetup(
         config.engine,
@@ -181,11 +182,11 @@ def _engine_setup(
 
 
 def _micro_batch_size(
-    config: Config, place: footprint.Placement, capacity: float, resumed: SavedModel | None
+    config: Config, place: Placement, capacity: float, resumed: SavedModel | None
 ) -> int:
     if config.train.micro_batch_size != "auto":
         return config.train.micro_batch_size
-    largest = footprint.largest_micro_batch(config, place, capacity)
+    largest = largest_micro_batch(config, place, capacity)
     if largest is None:
         console.warn(
             "Even one lane at a time may not fit in memory. If it does not, raise "

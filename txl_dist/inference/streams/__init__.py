@@ -3,14 +3,14 @@
 import math
 import sys
 
-from txl_dist.config import EvalConfig
+from txl_dist.config import CompressConfig, EvalConfig, ModelConfig
 from txl_dist.inference.streams.base import CHUNK, Stream
 from txl_dist.inference.streams.by_segment import CompressiveStream, SegmentStream
 from txl_dist.inference.streams.cached import CachedStream
 from txl_dist.inference.streams.sliding import SlidingStream
 from txl_dist.model import TransformerXL
 
-__all__ = ["CHUNK", "Stream", "needs_whole_segments", "open_stream", "reach"]
+__all__ = ["CHUNK", "Stream", "needs_whole_segments", "open_stream", "receptive_field"]
 
 
 def open_stream(model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> Stream:
@@ -26,13 +26,13 @@ def needs_whole_segments(model: TransformerXL, settings: EvalConfig) -> bool:
     return model.config.has_absolute_positions and not settings.sliding
 
 
-def reach(model: TransformerXL, settings: EvalConfig) -> int:
+def receptive_field(model: ModelConfig, compress: CompressConfig, settings: EvalConfig) -> int:
     """How many tokens before a segment can affect it, rounded up to whole segments."""
     tgt_len, mem_len = settings.lengths
     if settings.sliding:
         return tgt_len
-    if settings.cmem_len and model.compress.function == "most_used":
+    if settings.cmem_len and compress.function == "most_used":
         return sys.maxsize  # which rows stay depends on those that stayed before
-    compressed = (settings.cmem_len or 0) * model.compress.rate
+    compressed = (settings.cmem_len or 0) * compress.rate
     segments = math.ceil(mem_len / tgt_len) + math.ceil(compressed / tgt_len)
-    return model.config.n_layer * segments * tgt_len
+    return model.n_layer * segments * tgt_len

@@ -36,12 +36,20 @@ class Placement:
     on_gpu: bool
 
 
+def uses_autocast(config: Config) -> bool:
+    return config.engine.zero_stage == 0 or config.engine.name == "fairscale"
+
+
+def stored_bytes(config: Config, place: Placement) -> int:
+    """The size of an element of the working weights, and of the memory."""
+    return 4 if place.precision == "fp32" or uses_autocast(config) else 2
+
+
 def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footprint:
     model, stage = config.model, config.engine.zero_stage
     parameters = count_parameters(config)
     compute = 4 if place.precision == "fp32" else 2
-    autocast = stage == 0 or config.engine.name == "fairscale"
-    stored = 4 if autocast else compute
+    autocast, stored = uses_autocast(config), stored_bytes(config, place)
 
     weights = stored * parameters / (place.ranks if stage == 3 else 1)
     gradients = stored * parameters / (place.ranks if stage >= 2 else 1)
@@ -62,7 +70,7 @@ def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footpri
         weights + gradients + casts,
         optimizer,
         activations,
-        lanes * memory_per_lane,
+        (lanes + micro_batch_size) * memory_per_lane,  # a micro-batch's next memory too
         GPU_RUNTIME if place.on_gpu else CPU_RUNTIME,
     )
 
@@ -73,7 +81,7 @@ def _activations(config: Config, place: Placement, lanes: int, compute: int, sto
     tiled = model.attention == "tiled" or (model.attention == "auto" and not place.on_gpu)
     # Bytes kept for each score, and needed only while one layer runs.
     kept, passing = (4 * (K - T / 2 + 32) / K, 0) if tiled else (compute, 4 * compute)
-    if model.attention == "plain":
+    if model.attention == "plain" or (model.attention == "sdpa" and model.dropatt):
         kept = 4 + 2 * compute + 1
     scores = model.n_head * T * K
     attention = (4 if tiled else compute) * (3 * T + 2 * K) * d_heads + kept * scores

@@ -1,0 +1,146 @@
+import json
+import re
+
+import pytest
+import torch
+
+from tests.support.ranks import on_ranks, train
+from tests.support.samples import ROOT, tiny_run
+from txl_dist.bench.activations import activation_bytes
+from txl_dist.checkpoint.store import open_model
+from txl_dist.cli import main
+from txl_dist.config import load_config
+from txl_dist.model import TransformerXL
+from txl_dist.planning.memory import Placement, estimate
+
+
+@pytest.fixture
+def plan(txl):
+    return lambda *arguments: json.loads(txl("plan", *arguments, "--json").ok().out)
+
+
+def test_the_default_slurm_job(plan):
+    found = plan("enwik8_24l", "--gpus", 32)
+    assert (found["lanes_per_gpu"], found["tokens_per_gpu"], found["micro_batch_size"]) == (
+        2,
+        1536,
+        2,
+    )
+    assert found["valid_gpu_counts"] == [1, 2, 4, 8, 16, 32, 64]
+    assert found["total_flops"] == pytest.approx(400_000 * 64 * 768 * 2.23e9, rel=0.02)
+    stages = found["estimated_memory"]
+    assert stages[0]["optimizer_gib"] == pytest.approx(8 * 277_231_820 / 2**30)
+    totals = [stage["total_gib"] for stage in stages]
+    assert totals == sorted(totals, reverse=True) and found["warnings"] == []
+
+
+def test_time_cost_and_disk_follow_from_the_hardware(plan):
+    quiet = ["eval.every=0", "checkpoint.every=0", "checkpoint.every_minutes=0"]
+    found = plan(
+        "enwik8_24l", "--gpus", 32, "--tflops", 100, "--bandwidth", 50, "--price", 2, *quiet
+    )
+    weights = 2 * 277_231_820 * 31 / 32
+    assert found["bytes_per_step"] == pytest.approx(2 * weights)
+    # The reduction fits beside the backward pass, and the all-gather follows it.
+    step_s = 2 * 768 * 2.23e9 / 100e12 + weights / 50e9
+    assert found["hours"] == pytest.approx(400_000 * step_s / 3600, rel=0.01)
+    assert found["cost"] == 2 * found["gpu_hours"] == pytest.approx(2 * 32 * found["hours"])
+    checkpoint = 12 * 277_231_820 + 2 * 64 * 24 * 768 * 1024
+    assert found["disk_gib"] == (3 + 1) * checkpoint / 2**30
+
+
+def test_more_gpus_stop_helping_on_a_slow_network_or_without_graphs(plan):
+    changes = [[], ["--bandwidth", 25], ["engine.cuda_graphs=false"]]
+    fast, slow, no_graphs = (plan("enwik8_24l", "--gpus", 32, *change) for change in changes)
+    assert max(slow["most_useful_gpus"], no_graphs["most_useful_gpus"]) < fast["most_useful_gpus"]
+    assert "wait for the host" in no_graphs["warnings"][0]
+
+
+def test_the_slurm_script_asks_for_the_most_gpus_that_stay_busy(plan):
+    nodes = int(re.search(r"--nodes=(\d+)", (ROOT / "slurm/txl_large.sh").read_text())[1])
+    scaling = plan("enwik8_24l")["estimated_scaling"]
+    assert 8 * nodes == max(row["gpus"] for row in scaling if row["busy_share"] >= 0.8)
+
+
+@pytest.mark.parametrize(
+    "name", ["enwik8_18l", "enwik8_24l", "lm1b_18l", "lm1b_24l", "wt103_large"]
+)
+def test_a_large_preset_follows_the_plan_for_32_gpus(name, plan):
+    found, config = plan(name, "--gpus", 32), load_config(name)
+    assert config.checkpoint.every == config.eval.every == found["suggested_checkpoint_every"]
+    assert config.eval.lanes == found["suggested_eval_lanes"]
+    assert found["bytes_per_step"] <= 4.3 * found["parameters"] * 31 / 32
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *(f"engine.zero_stage={stage} engine.reduce_dtype=auto" for stage in range(4)),
+        "engine.zero_stage=2 engine.offload=optimizer",
+        "engine.name=fairscale engine.zero_stage=2",
+    ],
+)
+def test_planned_bytes_are_the_counted_ones(options, plan, letters):
+    settings = [*options.split(), "engine.precision=bf16", f"data.path={letters}", "log.every=1"]
+    settings += ["model.n_layer=1", "model.d_model=64", "model.d_inner=2048"]
+    settings += ["train.micro_batch_size=1", "train.tgt_len=2", "train.mem_len=2"]
+    command = ["bench", "host", "--config", "demo", "--rounds", "1", "--json", *settings]
+    total = json.loads(
+        on_ranks(2, main, [*command, "train.batch_size=2"]).ok().out.splitlines()[-1]
+    )
+    planned = plan("demo", "--gpus", 2, *settings, "train.batch_size=4")["bytes_per_step"]
+    assert planned == pytest.approx(total["bytes_sent"], rel=0.01)
+
+
+def test_the_size_of_a_checkpoint(plan, words, tmp_path):
+    arguments = tiny_run(
+        words, tmp_path, "train.steps=1", "model.d_inner=4096", "train.mem_len=999"
+    )
+    train(1, arguments).ok()
+    written = sum(path.stat().st_size for path in tmp_path.glob("checkpoints/*/*"))
+    assert plan(*arguments, "--cpu")["checkpoint_gib"] * 2**30 == pytest.approx(written, rel=0.02)
+
+
+def test_less_memory_means_a_smaller_micro_batch_and_then_a_warning(plan):
+    sizes = [plan("enwik8_24l", "--gpu-memory", gib)["micro_batch_size"] for gib in (80, 40, 16)]
+    assert sizes[0] > sizes[1] > sizes[2]
+    assert "unlikely to fit" in plan("lm1b_24l", "--gpu-memory", 8)["warnings"][0]
+
+
+def test_communication_dominates_one_billion_word_on_64_gpus(plan):
+    assert "Communication" in plan("lm1b_24l", "--gpus", 64)["warnings"][0]
+    assert plan("lm1b_24l_large_batch", "--gpus", 64)["warnings"] == []
+
+
+def test_the_plan_is_for_the_model_that_would_train(plan, words):
+    frozen = ROOT / "tests/frozen/v1/export"
+    weights = open_model(frozen).weights().values()
+    assert plan(f"run.init_from={frozen}", "train.tgt_len=6")["parameters"] == sum(
+        map(torch.numel, weights)
+    )
+    declared, found = (plan("enwik8_12l", *data) for data in ([], [f"data.path={words}"]))
+    assert declared["parameters"] - found["parameters"] == (204 - 200) * (512 + 1)
+
+
+def test_the_table_and_mistakes(txl):
+    assert "Estimated GiB" in txl("plan").ok().out
+    txl("plan", "ptb", "--gpus", 8).refused("[1, 2, 5, 10]")
+    txl("plan", "--tflops", "nan").refused("--tflops must be above 0")
+    txl("plan", "data.path=absent").refused("model.vocab_size")
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_estimated_activations_are_close_to_measured_ones(recompute):
+    smaller = ["model.n_layer=6", "model.d_model=128", "model.n_head=2", "model.d_inner=512"]
+    smaller += [
+        "train.tgt_len=256",
+        "train.mem_len=256",
+        f"model.activation_checkpointing={recompute}",
+    ]
+    config = load_config("enwik8_12l", smaller)
+    model, tokens = TransformerXL(config.model), torch.randint(204, (2, 256))
+    memory = model.empty_memory(2, 256)
+    memory.filled.fill_(256)
+    measured = activation_bytes(model, lambda: model(tokens, tokens, memory).nll.mean())["peak"]
+    estimated = estimate(config, Placement(1, "fp32", False), 2).activations
+    assert estimated == pytest.approx(measured, rel=0.25)

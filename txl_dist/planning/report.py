@@ -1,0 +1,148 @@
+"""The figures that `txl plan` shows: a run's size, memory, time and cost on each number of GPUs."""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+from txl_dist.config import Config
+from txl_dist.data.lanes import divisors, lanes_of_rank, micro_batches
+from txl_dist.model.counts import count_parameters, training_flops_per_token
+from txl_dist.planning import timing
+from txl_dist.planning.memory import USABLE_SHARE, Placement, estimate, largest_micro_batch
+from txl_dist.planning.timing import Hardware, StepTime
+
+NEARLY_FASTEST = 1.25  # times the shortest run; from there on, more GPUs are not worth having
+SHARE_FOR_SAVES = 0.05  # of a run's time, at the suggested interval
+
+
+def plan(
+    config: Config, place: Placement, hardware: Hardware, price: float | None = None
+) -> dict[str, Any]:
+    """`price` is for one GPU and one hour."""
+    train = config.train
+    lanes = lanes_of_rank(train.batch_size, 0, place.ranks)
+    pinned = 1 if train.micro_batch_size == "auto" else train.micro_batch_size
+    micro_batches(lanes, pinned)  # refuses a size that does not divide them
+    tokens = train.steps * train.batch_size * train.tgt_len
+    stages = [_at_stage(config, stage, place, hardware.capacity) for stage in range(4)]
+    chosen = stages[config.engine.zero_stage]
+    passes = len(lanes) // chosen["micro_batch_size"]
+    step = timing.step_time(config, place, passes, hardware)
+
+    counts = divisors(train.batch_size // pinned)
+    scaling = [_on_gpus(config, replace(place, ranks=count), hardware) for count in counts]
+    own = scaling[counts.index(place.ranks)]
+    fitting = [row for row in scaling if row["fits"]] or scaling
+    shortest = min(row["hours"] for row in fitting)
+    enough = next(row["gpus"] for row in fitting if row["hours"] <= NEARLY_FASTEST * shortest)
+    checkpoint = timing.checkpoint_bytes(config, place)
+    # Beside the newest: the best, and one that is being written or has yet to prove good.
+    most_checkpoints = config.checkpoint.keep + bool(config.eval.every) + 1
+    save_s = checkpoint / timing.DISK_BYTES_PER_S
+    return {
+        "parameters": count_parameters(config),
+        "gpus": place.ranks,
+        "valid_gpu_counts": counts,
+        "lanes_per_gpu": len(lanes),
+        "tokens_per_gpu": len(lanes) * train.tgt_len,
+        "total_tokens": tokens,
+        "total_flops": tokens * training_flops_per_token(config),
+        "precision": place.precision,
+        "zero_stage": config.engine.zero_stage,
+        "micro_batch_size": chosen["micro_batch_size"],
+        "estimated_memory": stages,
+        "bytes_per_step": round(sum(timing.bytes_sent(config, place, passes))),
+        "estimated_communication_over_compute": step.communication / step.compute,
+        "estimated_step_s": asdict(step) | {"total": step.total},
+        "hours": own["hours"],
+        "gpu_hours": own["gpu_hours"],
+        "cost": None if price is None else price * own["gpu_hours"],
+        "checkpoint_gib": checkpoint / 2**30,
+        "disk_gib": most_checkpoints * checkpoint / 2**30,
+        "suggested_checkpoint_every": _round_up(save_s / SHARE_FOR_SAVES / step.total),
+        "suggested_eval_lanes": _fastest_lanes(config, place.ranks, hardware),
+        "most_useful_gpus": enough,
+        "estimated_scaling": scaling,
+        "warnings": _warnings(config, place, step, chosen["fits"]),
+    }
+
+
+def _on_gpus(config: Config, place: Placement, hardware: Hardware) -> dict[str, Any]:
+    memory = _at_stage(config, config.engine.zero_stage, place, hardware.capacity)
+    passes = config.train.batch_size // place.ranks // memory["micro_batch_size"]
+    step, steps = timing.step_time(config, place, passes, hardware), config.train.steps
+    seconds = steps * step.total
+    validations = math.ceil(steps / config.eval.every) if config.eval.every else 0
+    if tokens := config.eval.valid_tokens:
+        seconds += validations * timing.validation_seconds(config, place.ranks, tokens, hardware)
+    every, minutes = config.checkpoint.every, config.checkpoint.every_minutes
+    # A validation that is the best so far is saved too, and most are.
+    saves = max(every and steps / every, minutes and seconds / 60 / minutes, validations, 1)
+    seconds += saves * timing.checkpoint_bytes(config, place) / timing.DISK_BYTES_PER_S
+    return {
+        "gpus": place.ranks,
+        "step_ms": 1000 * step.total,
+        "busy_share": step.compute / step.total,
+        "hours": seconds / 3600,
+        "gpu_hours": place.ranks * seconds / 3600,
+        "fits": memory["fits"],
+    }
+
+
+def _fastest_lanes(config: Config, gpus: int, hardware: Hardware) -> int:
+    """More lanes than GPUs would only read more text twice."""
+    tokens = config.eval.valid_tokens
+    if tokens is None:
+        return gpus
+
+    def seconds(lanes: int) -> float:
+        settings = config.eval.model_copy(update={"lanes": lanes})
+        changed = config.model_copy(update={"eval": settings})
+        return timing.validation_seconds(changed, gpus, tokens, hardware)
+
+    return min(divisors(gpus), key=seconds)
+
+
+def _round_up(number: float) -> int:
+    """To 1, 2 or 5 times a power of ten."""
+    power = 10 ** math.floor(math.log10(max(number, 1)))
+    return next(digit * power for digit in (1, 2, 5, 10) if digit * power >= number)
+
+
+def _warnings(config: Config, place: Placement, step: StepTime, fits: bool) -> list[str]:
+    warnings = []
+    if not fits:
+        warnings.append(
+            "It is unlikely to fit. Raise engine.zero_stage, set "
+            "model.activation_checkpointing=true, or lower train.micro_batch_size."
+        )
+    if step.communication > step.compute:
+        engine = config.engine
+        can_halve = engine.name == "deepspeed" and engine.reduces_in(place.precision) == "fp32"
+        warnings.append(
+            f"Communication will dominate, at about {step.communication / step.compute:.1f} times "
+            "the computation. Use fewer GPUs or a larger train.batch_size"
+            f"{', or set engine.reduce_dtype=bf16' * can_halve}."
+        )
+    if place.on_gpu and step.host > step.compute + step.exposed:
+        warnings.append(
+            f"The GPUs will wait for the host, which needs about {1000 * step.host:.0f} ms a step. "
+            "Use fewer GPUs or a larger train.batch_size."
+        )
+    return warnings
+
+
+def _at_stage(config: Config, stage: int, place: Placement, capacity: float) -> dict[str, Any]:
+    engine = config.engine.model_copy(update={"zero_stage": stage})
+    config = config.model_copy(update={"engine": engine})
+    size = config.train.micro_batch_size
+    if size == "auto":
+        size = largest_micro_batch(config, place, capacity) or 1
+    footprint = estimate(config, place, size)
+    parts = asdict(footprint) | {"total": footprint.total}
+    return {
+        "zero_stage": stage,
+        "micro_batch_size": size,
+        **{f"{name}_gib": amount / 2**30 for name, amount in parts.items()},
+        "fits": footprint.total <= USABLE_SHARE * capacity,
+    }

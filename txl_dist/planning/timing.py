@@ -1,0 +1,111 @@
+"""Estimates the time of a step, a validation and a save. docs/performance.md gives the model."""
+
+import math
+from dataclasses import dataclass
+
+from txl_dist.config import Config
+from txl_dist.inference.streams import receptive_field
+from txl_dist.model.counts import (
+    count_parameters,
+    inference_flops_per_token,
+    parameter_shapes,
+    training_flops_per_token,
+)
+from txl_dist.model.precision import DTYPES
+from txl_dist.planning.memory import Placement, stored_bytes
+
+# The host's seconds, from `txl bench host` on a 2.0 GHz Xeon.
+HOST_S_FOR_A_LAYER = {"compiled": 1.0e-3, "eager": 4.0e-3, "zero_3": 12e-3}  # in each micro-batch
+HOST_S_FOR_AN_UPDATE = 4e-3
+HOST_S_FOR_THE_LOOP = 1e-3  # all that remains beside a CUDA graph, whose launch is left out
+
+DISK_BYTES_PER_S = 1e9  # assumed, for all ranks together
+BACKWARD_SHARE = 2 / 3  # of a pass's time
+ZERO_3_KEEPS_UP_TO = 100_000  # elements: DeepSpeed gathers smaller tensors only once in a step
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One GPU."""
+
+    tflops: float  # sustained on useful work
+    bandwidth: float  # GB/s that it can send
+    capacity: float  # bytes
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """Seconds."""
+
+    compute: float
+    communication: float
+    exposed: float  # the communication that no computation overlaps
+    host: float
+
+    @property
+    def total(self) -> float:
+        return max(self.compute + self.exposed, self.host)
+
+
+def bytes_sent(config: Config, place: Placement, passes: int) -> tuple[float, float]:
+    """What one rank sends in a step on a ring: for the gradients, and for the weights."""
+    engine, parameters = config.engine, count_parameters(config)
+    stage, fairscale = engine.zero_stage, engine.name == "fairscale"
+    # An all-reduce is two rounds of the ring. A reduce-scatter or an all-gather is one.
+    gradient_rounds = [2, 1 + fairscale, 1 if fairscale else passes, passes][stage]
+    gathered = parameters if stage else 0
+    if stage == 3:
+        sizes = (shape.numel() for shape in parameter_shapes(config).values())
+        gathered += (passes - 1) * sum(size for size in sizes if size > ZERO_3_KEEPS_UP_TO)
+    share = (place.ranks - 1) / place.ranks
+    gradient_bytes = DTYPES[engine.reduces_in(place.precision)].itemsize
+    return (
+        share * gradient_rounds * parameters * gradient_bytes,
+        share * gathered * stored_bytes(config, place),
+    )
+
+
+def step_time(config: Config, place: Placement, passes: int, hardware: Hardware) -> StepTime:
+    train, stage = config.train, config.engine.zero_stage
+    tokens = train.batch_size // place.ranks * train.tgt_len
+    compute = tokens * training_flops_per_token(config) / (hardware.tflops * 1e12)
+    reduce, gather = (
+        sent / (hardware.bandwidth * 1e9) for sent in bytes_sent(config, place, passes)
+    )
+
+    # Only the layers' gradients are complete before the backward pass ends.
+    shapes = parameter_shapes(config).items()
+    in_layers = sum(shape.numel() for name, shape in shapes if name.startswith("layers."))
+    early = reduce * in_layers / count_parameters(config)
+    backward = BACKWARD_SHARE * compute
+    overlapped = [0, min(early, backward / passes), min(early, backward), min(early, backward)]
+    hidden = overlapped[stage] + (min(gather, compute - backward) if stage == 3 else 0)
+    communication = reduce + gather
+    return StepTime(compute, communication, communication - hidden, _host(config, place, passes))
+
+
+def _host(config: Config, place: Placement, passes: int) -> float:
+    engine = config.engine
+    replays = engine.cuda_graphs is not False and engine.can_use_cuda_graphs
+    if place.on_gpu and replays and config.optim.update_every == 1:
+        return HOST_S_FOR_THE_LOOP
+    path = "compiled" if config.wants_compilation(place.on_gpu) else "eager"
+    for_a_layer = HOST_S_FOR_A_LAYER["zero_3" if engine.zero_stage == 3 else path]
+    return HOST_S_FOR_THE_LOOP + HOST_S_FOR_AN_UPDATE + passes * config.model.n_layer * for_a_layer
+
+
+def validation_seconds(config: Config, gpus: int, tokens: int, hardware: Hardware) -> float:
+    """The busiest GPU's. Each lane first reads again the text that its memory depends on."""
+    settings = config.resolved_eval()
+    own = tokens / settings.lanes
+    before = min(receptive_field(config.model, config.compress, settings), tokens - own)
+    read = math.ceil(settings.lanes / gpus) * (own + before)
+    return read * inference_flops_per_token(config) / (hardware.tflops * 1e12)
+
+
+def checkpoint_bytes(config: Config, place: Placement) -> int:
+    """Weights and Adam's two moments in fp32, any mean of the weights, and every lane's memory."""
+    copies = 3 + (config.optim.average_after is not None)
+    rows = config.train.batch_size * (config.train.mem_len + config.compress.cmem_len)
+    memory = rows * config.model.n_layer * config.model.d_model * stored_bytes(config, place)
+    return 4 * copies * count_parameters(config) + memory
