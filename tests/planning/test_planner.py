@@ -49,6 +49,12 @@ def test_time_cost_and_disk_follow_from_the_hardware(plan):
     assert found["disk_gib"] == (3 + 1) * checkpoint / 2**30
 
 
+def test_late_updates_communicate_once_in_several_steps(plan):
+    every_step = plan("enwik8_compressive", "--gpus", 32, "optim.update_every=1")["bytes_per_step"]
+    found = plan("enwik8_compressive", "--gpus", 32)["bytes_per_step"]
+    assert found == pytest.approx(every_step * (60_000 + 44_000 / 4) / 104_000)
+
+
 def test_more_gpus_stop_helping_on_a_slow_network_or_without_graphs(plan):
     changes = [[], ["--bandwidth", 25], ["engine.cuda_graphs=false"]]
     fast, slow, no_graphs = (plan("enwik8_24l", "--gpus", 32, *change) for change in changes)
@@ -125,7 +131,7 @@ def test_the_plan_is_for_the_model_that_would_train(plan, words):
 def test_the_table_and_mistakes(txl):
     assert "Estimated GiB" in txl("plan").ok().out
     txl("plan", "ptb", "--gpus", 8).refused("[1, 2, 5, 10]")
-    txl("plan", "--tflops", "nan").refused("--tflops must be above 0")
+    txl("plan", "--tflops", "nan").refused("--tflops must be from")
     txl("plan", "data.path=absent").refused("model.vocab_size")
 
 

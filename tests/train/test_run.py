@@ -73,6 +73,7 @@ def test_a_mistake_gets_one_message_and_no_rank_hangs(mistake, mention, words, t
         ('{"zero_optimization": {"stag": 1}}', ["stag"]),
         ('{"zero_optimization": true}', ["must be an object"]),
         ('{"data_types": {"grad_accum_dtype": "float"}}', ["grad_accum_dtype", "fp32, bf16"]),
+        ('{"communication_data_type": "float"}', ["communication_data_type", "fp32, bf16"]),
         ("{oops", ["not valid JSON"]),
     ],
 )

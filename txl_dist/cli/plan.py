@@ -1,7 +1,6 @@
 """Show a run's size, memory, time and cost. It needs no data and no GPU."""
 
 import argparse
-import math
 from typing import Any
 
 from txl_dist import console, files
@@ -29,8 +28,8 @@ def run(args: argparse.Namespace) -> None:
     config = load_config(*split_config(args.settings))
     for name in ("gpu_memory", "tflops", "bandwidth", "price"):
         value = getattr(args, name)
-        if value is not None and not 0 < value < math.inf:
-            raise UserError(f"--{name.replace('_', '-')} must be above 0, not {value}.")
+        if value is not None and not 1e-6 <= value <= 1e9:
+            raise UserError(f"--{name.replace('_', '-')} must be from 1e-6 to 1e9, not {value}.")
 
     from txl_dist.planning.memory import Placement
     from txl_dist.planning.report import plan

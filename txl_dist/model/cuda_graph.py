@@ -1,5 +1,6 @@
 """A function's GPU work, captured once and replayed with a single launch."""
 
+import gc
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -32,13 +33,22 @@ class CudaGraph(Generic[T]):
 
     def capture(self) -> None:
         """Records the function's kernels, without running them."""
-        # The outer block restores the current stream, which a failed capture does not.
-        # Other threads, such as NCCL's watchdog, may go on using CUDA meanwhile.
-        with (
-            torch.cuda.stream(self._stream),
-            torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"),
-        ):
-            self._result = self._function()
+        # Freeing an older graph in the middle of a capture would invalidate it.
+        gc.collect()
+        gc.disable()
+        try:
+            # The outer block restores the current stream, which a failed capture does not.
+            # Other threads, such as NCCL's watchdog, may go on using CUDA meanwhile.
+            with (
+                torch.cuda.stream(self._stream),
+                torch.cuda.graph(
+                    self._graph, stream=self._stream, capture_error_mode="thread_local"
+                ),
+            ):
+                self._result = self._function()
+        finally:
+            gc.enable()
+            del self._function  # often a method of the graph's owner, which makes a cycle
 
     def replay(self) -> T:
         """The next replay overwrites the result."""

@@ -9,7 +9,7 @@ from txl_dist.data.lanes import divisors, lanes_of_rank, micro_batches
 from txl_dist.model.counts import count_parameters, training_flops_per_token
 from txl_dist.planning import timing
 from txl_dist.planning.memory import USABLE_SHARE, Placement, estimate, largest_micro_batch
-from txl_dist.planning.timing import Hardware, StepTime
+from txl_dist.planning.timing import Hardware, StepCost
 
 NEARLY_FASTEST = 1.25  # times the shortest run; from there on, more GPUs are not worth having
 SHARE_FOR_SAVES = 0.05  # of a run's time, at the suggested interval
@@ -27,7 +27,7 @@ def plan(
     stages = [_at_stage(config, stage, place, hardware.capacity) for stage in range(4)]
     chosen = stages[config.engine.zero_stage]
     passes = len(lanes) // chosen["micro_batch_size"]
-    step = timing.step_time(config, place, passes, hardware)
+    step = timing.step_cost(config, place, passes, hardware)
 
     counts = divisors(train.batch_size // pinned)
     scaling = [_on_gpus(config, replace(place, ranks=count), hardware) for count in counts]
@@ -51,9 +51,9 @@ def plan(
         "zero_stage": config.engine.zero_stage,
         "micro_batch_size": chosen["micro_batch_size"],
         "estimated_memory": stages,
-        "bytes_per_step": round(sum(timing.bytes_sent(config, place, passes))),
+        "bytes_per_step": round(step.bytes_sent),
         "estimated_communication_over_compute": step.communication / step.compute,
-        "estimated_step_s": asdict(step) | {"total": step.total},
+        "estimated_step_s": {k: v for k, v in step._asdict().items() if k != "bytes_sent"},
         "hours": own["hours"],
         "gpu_hours": own["gpu_hours"],
         "cost": None if price is None else price * own["gpu_hours"],
@@ -70,7 +70,7 @@ def plan(
 def _on_gpus(config: Config, place: Placement, hardware: Hardware) -> dict[str, Any]:
     memory = _at_stage(config, config.engine.zero_stage, place, hardware.capacity)
     passes = config.train.batch_size // place.ranks // memory["micro_batch_size"]
-    step, steps = timing.step_time(config, place, passes, hardware), config.train.steps
+    step, steps = timing.step_cost(config, place, passes, hardware), config.train.steps
     seconds = steps * step.total
     validations = math.ceil(steps / config.eval.every) if config.eval.every else 0
     if tokens := config.eval.valid_tokens:
@@ -109,7 +109,7 @@ def _round_up(number: float) -> int:
     return next(digit * power for digit in (1, 2, 5, 10) if digit * power >= number)
 
 
-def _warnings(config: Config, place: Placement, step: StepTime, fits: bool) -> list[str]:
+def _warnings(config: Config, place: Placement, step: StepCost, fits: bool) -> list[str]:
     warnings = []
     if not fits:
         warnings.append(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from txl_dist.config import Config
 from txl_dist.inference.streams import receptive_field
@@ -33,22 +34,59 @@ class Hardware:
     capacity: float  # bytes
 
 
-@dataclass(frozen=True)
-class StepTime:
-    """Seconds."""
+class StepCost(NamedTuple):
+    """In seconds, apart from the bytes."""
 
+    total: float
     compute: float
     communication: float
     exposed: float  # the communication that no computation overlaps
     host: float
-
-    @property
-    def total(self) -> float:
-        return max(self.compute + self.exposed, self.host)
+    bytes_sent: float  # by one rank
 
 
-def bytes_sent(config: Config, place: Placement, passes: int) -> tuple[float, float]:
-    """What one rank sends in a step on a ring: for the gradients, and for the weights."""
+def step_cost(config: Config, place: Placement, passes: int, hardware: Hardware) -> StepCost:
+    """The mean over a run, whose late steps may share an update. `passes` are those of a step."""
+    optim, steps = config.optim, config.train.steps
+    late = max(steps - optim.update_every_after, 0)
+    alone = _update_cost(config, place, passes, hardware, steps=1)
+    shared = _update_cost(config, place, passes, hardware, optim.update_every)
+    weight = late / optim.update_every / steps
+    pairs = zip(alone, shared, strict=True)
+    return StepCost(*((1 - late / steps) * one + weight * several for one, several in pairs))
+
+
+def _update_cost(
+    config: Config, place: Placement, passes: int, hardware: Hardware, steps: int
+) -> StepCost:
+    train, stage = config.train, config.engine.zero_stage
+    passes *= steps
+    tokens = steps * train.batch_size // place.ranks * train.tgt_len
+    compute = tokens * training_flops_per_token(config) / (hardware.tflops * 1e12)
+    sent = _bytes_sent(config, place, passes)
+    reduce, gather = (amount / (hardware.bandwidth * 1e9) for amount in sent)
+
+    # Only the layers' gradients are complete before the backward pass ends.
+    shapes = parameter_shapes(config).items()
+    in_layers = sum(shape.numel() for name, shape in shapes if name.startswith("layers."))
+    backward = BACKWARD_SHARE * compute
+    window = [0, backward / passes, backward, backward][stage]
+    exposed = reduce + gather - min(reduce * in_layers / count_parameters(config), window)
+    if stage == 3:
+        exposed -= min(gather, compute - backward)
+
+    host = steps * HOST_S_FOR_THE_LOOP
+    replays = config.engine.cuda_graphs is not False and config.engine.can_use_cuda_graphs
+    if not (place.on_gpu and replays and steps == 1):
+        path = "compiled" if config.wants_compilation(place.on_gpu) else "eager"
+        for_a_layer = HOST_S_FOR_A_LAYER["zero_3" if stage == 3 else path]
+        host += HOST_S_FOR_AN_UPDATE + passes * config.model.n_layer * for_a_layer
+    total = max(compute + exposed, host)
+    return StepCost(total, compute, reduce + gather, exposed, host, sum(sent))
+
+
+def _bytes_sent(config: Config, place: Placement, passes: int) -> tuple[float, float]:
+    """What one rank sends on a ring for an update: for the gradients, and for the weights."""
     engine, parameters = config.engine, count_parameters(config)
     stage, fairscale = engine.zero_stage, engine.name == "fairscale"
     # An all-reduce is two rounds of the ring. A reduce-scatter or an all-gather is one.
@@ -63,35 +101,6 @@ def bytes_sent(config: Config, place: Placement, passes: int) -> tuple[float, fl
         share * gradient_rounds * parameters * gradient_bytes,
         share * gathered * stored_bytes(config, place),
     )
-
-
-def step_time(config: Config, place: Placement, passes: int, hardware: Hardware) -> StepTime:
-    train, stage = config.train, config.engine.zero_stage
-    tokens = train.batch_size // place.ranks * train.tgt_len
-    compute = tokens * training_flops_per_token(config) / (hardware.tflops * 1e12)
-    reduce, gather = (
-        sent / (hardware.bandwidth * 1e9) for sent in bytes_sent(config, place, passes)
-    )
-
-    # Only the layers' gradients are complete before the backward pass ends.
-    shapes = parameter_shapes(config).items()
-    in_layers = sum(shape.numel() for name, shape in shapes if name.startswith("layers."))
-    early = reduce * in_layers / count_parameters(config)
-    backward = BACKWARD_SHARE * compute
-    overlapped = [0, min(early, backward / passes), min(early, backward), min(early, backward)]
-    hidden = overlapped[stage] + (min(gather, compute - backward) if stage == 3 else 0)
-    communication = reduce + gather
-    return StepTime(compute, communication, communication - hidden, _host(config, place, passes))
-
-
-def _host(config: Config, place: Placement, passes: int) -> float:
-    engine = config.engine
-    replays = engine.cuda_graphs is not False and engine.can_use_cuda_graphs
-    if place.on_gpu and replays and config.optim.update_every == 1:
-        return HOST_S_FOR_THE_LOOP
-    path = "compiled" if config.wants_compilation(place.on_gpu) else "eager"
-    for_a_layer = HOST_S_FOR_A_LAYER["zero_3" if engine.zero_stage == 3 else path]
-    return HOST_S_FOR_THE_LOOP + HOST_S_FOR_AN_UPDATE + passes * config.model.n_layer * for_a_layer
 
 
 def validation_seconds(config: Config, gpus: int, tokens: int, hardware: Hardware) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from txl_dist import console
@@ -44,13 +45,18 @@ class Replay:
         self._group = group
         self._other_state = other_state
         self._graph: CudaGraph[StepResult] | None = None
+        self._probe = torch.zeros(1, device=engine.setup.device)
         self._checked = False
         self._failed = False
 
     def __call__(self) -> StepResult:
-        if self._graph is not None:
-            return self._graph.replay()
-        return self._step() if self._failed else self._step_and_capture()
+        if self._graph is None:
+            return self._step() if self._failed else self._step_and_capture()
+        result = self._graph.replay()
+        if self._group.size > 1:
+            # NCCL's watchdog does not see captured collectives. If they hang, this one times out.
+            dist.all_reduce(self._probe)
+        return result
 
     def release(self) -> None:
         if self._graph is not None:
@@ -59,7 +65,7 @@ class Replay:
 
     def _step_and_capture(self) -> StepResult:
         before = [] if self._checked else self._snapshot()
-        self._graph = CudaGraph(self._step)
+        self._graph = CudaGraph(self._step_or_discard)
         result = self._graph.warm_up()
         if not self._checked and not result.numbers()[0].isfinite():
             self.release()  # a skipped update would leave the optimizer unchecked
@@ -69,17 +75,27 @@ class Replay:
             failure = self._group.first(self._compare(before, result))
             self._checked = True
         if failure:
-            console.warn(f"Steps run slower without a CUDA graph, which {failure}.")
+            console.warn(
+                f"Steps run slower without a CUDA graph, which {failure}. "
+                "engine.cuda_graphs=false skips the attempt, and any memory that it still holds."
+            )
             self._failed = True
             self.release()
         return result
+
+    def _step_or_discard(self) -> StepResult:
+        try:
+            return self._step()
+        except Exception:
+            # Still inside the capture, which ends cleanly only once its collectives are joined.
+            self._engine.discard_gradients()
+            raise
 
     def _capture(self) -> str | None:
         assert self._graph
         try:
             self._graph.capture()
         except Exception as error:
-            self._engine.discard_gradients()
             return f"could not be captured ({one_line(error)})"
         return None
 

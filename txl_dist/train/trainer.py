@@ -29,7 +29,7 @@ class Decision(NamedTuple):
     stop: bool
     save: bool
     slow: bool  # steps take long, so the next vote should not start early
-    batch: Batch | None  # with the most tail targets that any rank has; None after the last step
+    batch: Batch | None  # with the most tail targets that any rank has; None if this rank stops
 
 
 class Trainer:
@@ -75,13 +75,15 @@ class Trainer:
 
     def start_vote(self, steps_done: int) -> Callable[[], Decision]:
         """One exchange settles whether to stop, whether to save, and that all have their text."""
-        now, finished = time.monotonic(), steps_done >= self.plan.last_step
+        wanted = steps_done >= self.plan.last_step or STOP.reason is not None
+        stop = wanted and self.plan.is_between_updates(steps_done)
+        now = time.monotonic()
         slow = now - self._last_vote_at > SLOW_STEP_S
         self._last_vote_at = now
         batch = None
         with self.group.vote(3 + len(self.config.model.cutoffs)) as vote:
-            vote.values[:3] = finished or STOP.reason is not None, self.saver.is_requested(), slow
-            if not finished:
+            vote.values[:3] = stop, self.saver.is_requested(), slow
+            if not stop:
                 with self.report.meter.waiting_for_data():
                     batch = self.feed.batch(steps_done)
                 vote.values[3:] = batch.tail_targets

@@ -44,25 +44,24 @@ def uses_sharded_engine(setup: EngineSetup) -> bool:
 
 def accumulate_dtype(setup: EngineSetup) -> str:
     """The type in which a rank adds up its micro-batches' gradients."""
-    name = _flatten(setup.deepspeed_extras).get(_ACCUMULATE_DTYPE) or setup.precision
-    if name not in list(DTYPES):
-        raise UserError(
-            f"--deepspeed_config sets {_ACCUMULATE_DTYPE} to {json.dumps(name)}. "
-            f"Use one of {', '.join(DTYPES)}."
-        )
-    return name
+    return _flatten(setup.deepspeed_extras).get(_ACCUMULATE_DTYPE) or setup.precision
 
 
 def deepspeed_config(setup: EngineSetup, ranks: int, parameters: int) -> dict[str, Any]:
     extras = _flatten(setup.deepspeed_extras)
     derived = _derived(setup, ranks)
-    if setup.engine.reduce_dtype == "auto" and "communication_data_type" in extras:
+    if setup.engine.reduce_dtype == "auto" and extras.get("communication_data_type"):
         del derived["communication_data_type"]
     for name, value in extras.items():
         if (section := name.partition(".")[0]) in _RESERVED:
             raise UserError(
                 f"--deepspeed_config sets {section}, which conflicts with {_RESERVED[section]}. "
                 "Remove it and use the config keys."
+            )
+        if name in (_ACCUMULATE_DTYPE, "communication_data_type") and value not in (None, *DTYPES):
+            raise UserError(
+                f"--deepspeed_config sets {name} to {json.dumps(value)}. "
+                f"Use one of {', '.join(DTYPES)}."
             )
         if name in derived and value != derived[name][0]:
             raise UserError(
@@ -75,7 +74,6 @@ def deepspeed_config(setup: EngineSetup, ranks: int, parameters: int) -> dict[st
     if setup.optim.update_every > 1:  # told of only one micro-batch, offload would keep only one
         for name in ("gradient_accumulation_steps", "train_batch_size"):
             settings[name] *= setup.optim.update_every
-    accumulate_dtype(setup)  # refuses an unknown one
     if setup.engine.zero_stage == 0:  # under autocast, and clipped by UpdateGuard
         settings |= {"gradient_clipping": 0.0, "bf16.enabled": False, "fp16.enabled": False}
         settings.pop(_ACCUMULATE_DTYPE, None)  # its gradients are always fp32

@@ -5,6 +5,7 @@ rank's slice on its own, which takes a call for every rank.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -47,6 +48,8 @@ class GradientReducer:
         return [self._shards.pop(number) for number in range(len(self._shards))]
 
     def discard(self) -> None:
+        with suppress(RuntimeError):  # the error that cut the step short is the one to report
+            self._wait()
         self._in_flight = None
         self._accumulated.clear()
         self._shards.clear()
