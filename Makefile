@@ -12,9 +12,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
-# A CUDA build of torch brings the Triton that it needs, so that one cannot be pinned.
 $(VENV)/.installed-dev: $(VENV)/.installed
-	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,test-mpi]'
 	touch $@
 
