@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from txl_dist.attention.plain import KeysAndValues, joined
+from txl_dist.attention.plain import KeysAndValues
 
 
 def triton_attention(
@@ -19,4 +19,4 @@ def triton_attention(
 ) -> Tensor:
     from txl_dist.attention.fused.op import fused_attention  # only GPU builds of torch bring Triton
 
-    return fused_attention(q, *joined(memory, k, v), r, u, v_bias, first_key, dropout)
+    return fused_attention(q, k, v, r, u, v_bias, first_key, dropout, seeds, memory)

@@ -18,34 +18,81 @@ That map is its own inverse, so one gather goes either way.
 in 16 bits, negated where dropout struck, and each tile's maximum. Every sum then has one owner, so
 there are no atomics and the result is deterministic.
 
-Offsets are 64-bit throughout. Scores are in units of log 2.
+**Memory and segment** are separate tensors. Keys are numbered as if PAD absent rows came before
+the memory, so that the segment starts at a tile's edge, SEGMENT, and each tile reads one of the
+two. K counts those rows too.
+
+**Registers** are scarce. So offsets are 64-bit only up to a tile's first row, row strides are
+compile-time constants, and loop-invariant code stays in the loops (`disable_licm`).
+
+Scores are in units of log 2.
 """
 
 import triton
 import triton.language as tl
 
+from txl_dist.attention.dropout import MULTIPLIERS
+
+_FIRST_MULTIPLIER = tl.constexpr(MULTIPLIERS[0])
+_SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
+
+# Triton would compile again whenever one of these became 1 or a multiple of 16.
+_SIZES = ["B", "T", "K", "P", "PAD", "threshold"]
+
 
 @triton.jit
-def _rows(base, rows, row_stride, count, D: tl.constexpr, WIDTH: tl.constexpr):
-    """Pointers to some rows of a head, and which of them exist. WIDTH is D rounded up."""
+def _rows(base, row, row_stride, count, D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr):
+    """Pointers to N rows of a head from `row` on, and which exist. WIDTH is D rounded up."""
+    side = tl.arange(0, N)
     columns = tl.arange(0, WIDTH)
-    pointers = base + rows.to(tl.int64)[:, None] * row_stride + columns[None, :]
-    exists = ((rows >= 0) & (rows < count))[:, None]
+    base += tl.cast(row, tl.int64) * row_stride
+    pointers = base + (side[:, None] * row_stride + columns[None, :])
+    # Unsigned, so that one comparison also excludes negative rows.
+    exists = ((row + side).to(tl.uint32) < tl.cast(count, tl.uint32))[:, None]
     if D != WIDTH:
         exists = exists & (columns < D)[None, :]
     return pointers, exists
 
 
 @triton.jit
-def _load(base, rows, row_stride, count, D: tl.constexpr, WIDTH: tl.constexpr):
-    pointers, exists = _rows(base, rows, row_stride, count, D, WIDTH)
+def _load(base, row, row_stride, count, D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr):
+    pointers, exists = _rows(base, row, row_stride, count, D, WIDTH, N)
     return tl.load(pointers, mask=exists, other=0.0)
 
 
 @triton.jit
-def _store(values, base, rows, row_stride, count, D: tl.constexpr, WIDTH: tl.constexpr):
-    pointers, exists = _rows(base, rows, row_stride, count, D, WIDTH)
+def _store(
+    values, base, row, row_stride, count, D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr
+):
+    pointers, exists = _rows(base, row, row_stride, count, D, WIDTH, N)
     tl.store(pointers, values.to(base.dtype.element_ty), mask=exists)
+
+
+@triton.jit
+def _locate(key, PAD, SEGMENT, K):
+    """Whether a tile is in the memory, its first row in its tensor, and that tensor's rows."""
+    in_memory = key < SEGMENT
+    row = key - tl.where(in_memory, PAD, SEGMENT)
+    count = tl.where(in_memory, SEGMENT - PAD, K - SEGMENT)
+    return in_memory, row, count
+
+
+@triton.jit
+def _load_keys(
+    Memory, memory_row, Segment, segment_row, key, PAD, SEGMENT, K,
+    D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """A tile of keys or of values, from the memory or the segment."""
+    in_memory, row, count = _locate(key, PAD, SEGMENT, K)
+    base = tl.where(in_memory, Memory, Segment)
+    return _load(base, row, tl.where(in_memory, memory_row, segment_row), count, D, WIDTH, N)
+
+
+@triton.jit
+def _first_keys(FirstKey, queries, T, PAD, K_PADDED):
+    """Each query's first key. Queries past the last get one that no tile holds."""
+    first = tl.load(FirstKey + queries, mask=queries < T, other=K_PADDED)
+    return tl.maximum(first, 0) + PAD
 
 
 @triton.jit
@@ -58,187 +105,254 @@ def _biased(q, Bias, D: tl.constexpr, WIDTH: tl.constexpr):
 @triton.jit
 def _band(R, distance, r_row, P, D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr):
     """`r` for N distances from this one up; zeros for those that it lacks."""
-    return _load(R, P - 1 - distance - tl.arange(0, N), r_row, P, D, WIDTH)
+    return _load(R + tl.cast(P - 1, tl.int64) * r_row, distance, -r_row, P, D, WIDTH, N)
 
 
 @triton.jit
-def _swap_keys_and_distances(tile, N: tl.constexpr):
-    side = tl.arange(0, N)
-    return tl.gather(tile, (side[:, None] - side[None, :]) & (N - 1), axis=1)
+def _distance_map(key, N: tl.constexpr):
+    """Two [N, N] tiles: whether a column is in the far band, and the gather's indices."""
+    columns = tl.arange(0, N)[None, :]
+    # `key >> 31` is 0, which the compiler cannot know. Otherwise it would compute both tiles once
+    # and hold them in registers throughout the loop, and the kernel would spill.
+    rows = (tl.arange(0, N) + (key >> 31))[:, None]
+    return columns <= rows, (rows - columns) & (N - 1)
 
 
 @triton.jit
-def _random_16_bits(seed, rows, first_key, K_PADDED, N: tl.constexpr):
-    """[N, N]. One Philox call serves eight scores."""
-    counters = (rows[:, None] * K_PADDED + first_key) // 8 + tl.arange(0, N // 8)[None, :]
-    a, b, c, d = tl.randint4x(seed, counters)
-    words = tl.interleave(tl.interleave(a, b), tl.interleave(c, d)).to(tl.uint32)
-    return tl.interleave(words & 0xFFFF, words >> 16).to(tl.int32)
+def _mix(bits):
+    """`dropout._mix`."""
+    bits *= _FIRST_MULTIPLIER
+    bits ^= (bits >> 15) & 0x1FFFF
+    return bits * _SECOND_MULTIPLIER
+
+
+@triton.jit
+def _derive(seed, numbers):
+    """`dropout.derive`."""
+    bits = _mix(seed ^ numbers)
+    return bits ^ ((bits >> 16) & 0xFFFF)
 
 
 @triton.jit
 def _place(heads, TILES):
     """This program's tile, lane and head. A grid's first axis alone is long enough for all."""
     program = tl.program_id(0)
-    pair = (program // TILES).to(tl.int64)
-    return program % TILES, pair, pair // heads, pair % heads
+    pair = program // TILES
+    lane = pair // heads
+    head = pair % heads
+    return program % TILES, pair.to(tl.int64), lane.to(tl.int64), head.to(tl.int64)
 
 
 @triton.jit
+def _kept_tile(Kept, TileMax, pair, query, key, T_PADDED, K_PADDED, N: tl.constexpr):
+    """Pointers to a tile's kept weights and its rows' maxima. Each tile is contiguous."""
+    side = tl.arange(0, N)
+    first_row = (pair * (K_PADDED // N) + key // N) * T_PADDED + query
+    return Kept + first_row * N + (side[:, None] * N + side[None, :]), TileMax + first_row + side
+
+
+@triton.jit(do_not_specialize=_SIZES)
 def forward(
-    Q, K_, V, R, U, VBias, FirstKey, Seed, Out, Kept, TileMax, LogSum,
-    q_lane, q_head, q_row, k_lane, k_head, k_row, v_lane, v_head, v_row, r_head, r_row,
-    H, T, K, P, T_PADDED, K_PADDED, score_scale, drop_below, dropout_scale,
-    D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
+    Q, K_, V, KMemory, VMemory, R, U, VBias, FirstKey, Seeds,
+    Out, Kept, TileMax, LogSum, QContent, QPosition,
+    q_lane, q_head, q_row: tl.constexpr,
+    k_lane, k_head, k_row: tl.constexpr, v_lane, v_head, v_row: tl.constexpr,
+    km_lane, km_head, km_row: tl.constexpr, vm_lane, vm_head, vm_row: tl.constexpr,
+    r_head, r_row: tl.constexpr,
+    T, K, P, PAD, SEGMENT, T_PADDED, K_PADDED, score_scale, threshold, dropout_scale,
+    H: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
     DROPOUT: tl.constexpr, KEEP: tl.constexpr,
 ):  # fmt: skip
+    """The output, and if KEEP what the backward pass needs."""
     tile, pair, lane, head = _place(H, T_PADDED // N)
     K_ += lane * k_lane + head * k_head
     V += lane * v_lane + head * v_head
+    KMemory += lane * km_lane + head * km_head
+    VMemory += lane * vm_lane + head * vm_head
     R += head * r_head
     side = tl.arange(0, N)
-    queries = tile * N + side
-    own_key, kept_rows = K - T + queries, pair * T_PADDED + queries
-    first = tl.load(FirstKey + lane * T + queries, mask=queries < T, other=K)
-    start, stop = tl.min(first) // N * N, tl.minimum(K - T + tile * N + N, K)
+    query = tile * N
+    queries = query + side
+    own_key = K - T + query
+    first = _first_keys(FirstKey + lane * T, queries, T, PAD, K_PADDED)
+    start = tl.min(first) // N * N
+    stop = tl.minimum(own_key + N, K)
 
-    q = _load(Q + lane * q_lane + head * q_head, queries, q_row, T, D, WIDTH)
-    q_content, q_position = (
-        _biased(q, U + head * D, D, WIDTH),
-        _biased(q, VBias + head * D, D, WIDTH),
-    )
-    band = _band(R, K - T + tile * N - start, r_row, P, D, WIDTH, N)
-    far = tl.dot(q_position, tl.trans(band))
-    seed = tl.load(Seed) if DROPOUT else 0
+    q = _load(Q + lane * q_lane + head * q_head, query, q_row, T, D, WIDTH, N)
+    # Triton holds a computed operand in registers for the whole loop, and a loaded one in shared
+    # memory. So the biased queries are stored and loaded again.
+    own = (lane * T * H + head) * D
+    _store(_biased(q, U + head * D, D, WIDTH), QContent + own, query, H * D, T, D, WIDTH, N)
+    _store(_biased(q, VBias + head * D, D, WIDTH), QPosition + own, query, H * D, T, D, WIDTH, N)
+    tl.debug_barrier()
+    q_content = _load(QContent + own, query, H * D, T, D, WIDTH, N)
+    q_position = _load(QPosition + own, query, H * D, T, D, WIDTH, N)
+    far = tl.dot(q_position, tl.trans(_band(R, own_key - start, r_row, P, D, WIDTH, N)))
+    if DROPOUT:
+        row_seeds = _derive(tl.load(Seeds + lane), head.to(tl.int32) * T + queries)[:, None]
     # Finite, because a row may see nothing in its first tiles.
     largest = tl.full([N], -1e30, tl.float32)
-    total, out = tl.zeros([N], tl.float32), tl.zeros([N, WIDTH], tl.float32)
+    total = tl.zeros([N], tl.float32)
+    out = tl.zeros([N, WIDTH], tl.float32)
 
-    for key in range(start, stop, N):
-        keys = key + side
-        band = _band(R, K - T + tile * N - key - N, r_row, P, D, WIDTH, N)
-        near = tl.dot(q_position, tl.trans(band))
-        position = _swap_keys_and_distances(tl.where(side[None, :] <= side[:, None], far, near), N)
+    for key in tl.range(start, stop, N, disable_licm=True):
+        near = tl.dot(q_position, tl.trans(_band(R, own_key - key - N, r_row, P, D, WIDTH, N)))
+        in_far_band, swap = _distance_map(key, N)
+        position = tl.gather(tl.where(in_far_band, far, near), swap, axis=1)
         far = near
-        content = tl.dot(q_content, tl.trans(_load(K_, keys, k_row, K, D, WIDTH)))
-        visible = (keys[None, :] >= first[:, None]) & (keys[None, :] <= own_key[:, None])
-        scores = tl.where(visible, (content + position) * score_scale, float("-inf"))
+        keys = _load_keys(KMemory, km_row, K_, k_row, key, PAD, SEGMENT, K, D, WIDTH, N)
+        scores = tl.dot(q_content, tl.trans(keys), position) * score_scale
+        columns = key + side[None, :]
+        visible = (columns >= first[:, None]) & (columns <= (own_key + side)[:, None])
+        scores = tl.where(visible, scores, float("-inf"))
 
-        before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
-        rescale, weights = tl.exp2(before - largest), tl.exp2(scores - largest[:, None])
+        before = largest
+        largest = tl.maximum(largest, tl.max(scores, 1))
+        rescale = tl.exp2(before - largest)
+        weights = tl.exp2(scores - largest[:, None])
         total = total * rescale + tl.sum(weights, 1)
-        if DROPOUT:
-            dropped = _random_16_bits(seed, kept_rows, key, K_PADDED, N) < drop_below
-            weights = tl.where(dropped, -weights, weights)
+        if DROPOUT:  # `dropout.keep_mask`
+            hashes = _mix(row_seeds ^ (columns - PAD)) ^ row_seeds
+            weights = tl.where(hashes >= threshold, weights, -weights)
         if KEEP:
-            tl.store(Kept + kept_rows[:, None] * K_PADDED + keys[None, :], weights.to(q.dtype))
-            tl.store(TileMax + (pair * (K_PADDED // N) + key // N) * T_PADDED + queries, largest)
+            kept, maxima = _kept_tile(Kept, TileMax, pair, query, key, T_PADDED, K_PADDED, N)
+            tl.store(kept, weights.to(q.dtype))
+            tl.store(maxima, largest)
         if DROPOUT:
             weights = tl.maximum(weights, 0.0, propagate_nan=tl.PropagateNan.ALL)
-        values = _load(V, keys, v_row, K, D, WIDTH)
+        values = _load_keys(VMemory, vm_row, V, v_row, key, PAD, SEGMENT, K, D, WIDTH, N)
         out = tl.dot(weights.to(q.dtype), values, out * rescale[:, None])
 
     total = tl.where(queries < T, total, 1.0)
     out *= (dropout_scale / total)[:, None]
-    _store(out, Out + (lane * T * H + head) * D, queries, H * D, T, D, WIDTH)
+    _store(out, Out + own, query, H * D, T, D, WIDTH, N)
     if KEEP:
-        tl.store(LogSum + kept_rows, largest + tl.log2(total))
+        tl.store(LogSum + pair * T_PADDED + queries, largest + tl.log2(total))
 
 
 @triton.jit
 def _score_gradients(
-    Kept, TileMax, LogSum, Mean, pair, queries, key, first, d_out, values,
+    Kept, TileMax, LogSum, Mean, pair, query, key, first, d_out, values,
     T_PADDED, K_PADDED, scale, dropout_scale, N: tl.constexpr,
 ):  # fmt: skip
     """A tile's weights after dropout, and the gradient of its unscaled scores."""
-    rows = pair * T_PADDED + queries
+    side = tl.arange(0, N)
+    row = pair * T_PADDED + query
     written = first < key + N  # the forward pass skipped tiles that no query sees
-    pointers = Kept + rows[:, None] * K_PADDED + (key + tl.arange(0, N))[None, :]
-    signed = tl.load(pointers, mask=written[:, None], other=0.0).to(tl.float32)
-    maxima = TileMax + (pair * (K_PADDED // N) + key // N) * T_PADDED + queries
+    kept, maxima = _kept_tile(Kept, TileMax, pair, query, key, T_PADDED, K_PADDED, N)
+    signed = tl.load(kept, mask=written[:, None], other=0.0).to(tl.float32)
     largest = tl.load(maxima, mask=written, other=float("-inf"))
-    signed *= tl.exp2(largest - tl.load(LogSum + rows))[:, None]
-    weights = tl.maximum(signed, 0.0) * dropout_scale
-    mean = tl.load(Mean + rows)
+    normaliser = tl.exp2(largest - tl.load(LogSum + row + side))
+    weights = tl.maximum(signed, 0.0) * (normaliser * dropout_scale)[:, None]
+    mean = normaliser * tl.load(Mean + row + side)
     d_scores = weights * tl.dot(d_out, tl.trans(values)) - tl.abs(signed) * mean[:, None]
-    return weights.to(values.dtype), (d_scores * scale).to(values.dtype)
+    return weights.to(values.dtype), d_scores * scale
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_SIZES)
 def backward_queries(
-    K_, V, R, FirstKey, Out, DOut, Kept, TileMax, LogSum, Mean, DQ, DBiases, DByDistance,
-    k_lane, k_head, k_row, v_lane, v_head, v_row, r_head, r_row,
-    B, H, T, K, P, T_PADDED, K_PADDED, DISTANCES, scale, dropout_scale,
-    D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
+    K_, V, KMemory, VMemory, R, FirstKey, Out, DOut, Kept, TileMax, LogSum, Mean,
+    DQ, DQSums, DByDistance,
+    k_lane, k_head, k_row: tl.constexpr, v_lane, v_head, v_row: tl.constexpr,
+    km_lane, km_head, km_row: tl.constexpr, vm_lane, vm_head, vm_row: tl.constexpr,
+    r_head, r_row: tl.constexpr,
+    B, T, K, P, PAD, SEGMENT, T_PADDED, K_PADDED, DISTANCES, scale, dropout_scale,
+    H: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    """The gradients of q, u and v_bias; and of the scores by distance, from which r's follows."""
+    """The gradient of q, its sum over the tile, and the gradient of the scores by distance."""
     tile, pair, lane, head = _place(H, T_PADDED // N)
     K_ += lane * k_lane + head * k_head
     V += lane * v_lane + head * v_head
+    KMemory += lane * km_lane + head * km_head
+    VMemory += lane * vm_lane + head * vm_head
     R += head * r_head
     side = tl.arange(0, N)
-    queries, own = tile * N + side, (lane * T * H + head) * D
-    first = tl.load(FirstKey + lane * T + queries, mask=queries < T, other=K_PADDED + N)
-    start, stop = tl.min(first) // N * N, tl.minimum(K - T + tile * N + N, K)
+    query = tile * N
+    queries = query + side
+    own_key = K - T + query
+    own = (lane * T * H + head) * D
+    first = _first_keys(FirstKey + lane * T, queries, T, PAD, K_PADDED)
+    start = tl.min(first) // N * N
+    stop = tl.minimum(own_key + N, K)
 
-    d_out = _load(DOut + own, queries, H * D, T, D, WIDTH)
-    out = _load(Out + own, queries, H * D, T, D, WIDTH)
+    d_out = _load(DOut + own, query, H * D, T, D, WIDTH, N)
+    out = _load(Out + own, query, H * D, T, D, WIDTH, N)
     tl.store(Mean + pair * T_PADDED + queries, tl.sum(d_out.to(tl.float32) * out.to(tl.float32), 1))
     tl.debug_barrier()  # other threads read it back
 
     # Bands start at distances equal to K - T modulo N. This shift aligns them, and fits the last.
     shift = 2 * N - (K - T) % N
-    DByDistance += ((head * B + lane) * T + queries)[:, None] * DISTANCES + side[None, :]
-    in_far_band, real = side[None, :] <= side[:, None], (queries < T)[:, None]
-    d_content, d_position = tl.zeros([N, WIDTH], tl.float32), tl.zeros([N, WIDTH], tl.float32)
+    DByDistance += (head * B + lane) * T * DISTANCES
+    d_q = tl.zeros([N, WIDTH], tl.float32)
     earlier = tl.zeros([N, N], d_out.dtype)
 
-    for key in range(start, stop, N):
+    for key in tl.range(start, stop, N, disable_licm=True):
+        values = _load_keys(VMemory, vm_row, V, v_row, key, PAD, SEGMENT, K, D, WIDTH, N)
         _, d_scores = _score_gradients(
-            Kept, TileMax, LogSum, Mean, pair, queries, key, first, d_out,
-            _load(V, key + side, v_row, K, D, WIDTH), T_PADDED, K_PADDED, scale, dropout_scale, N,
-        )  # fmt: skip
-        d_content = tl.dot(d_scores, _load(K_, key + side, k_row, K, D, WIDTH), d_content)
-        by_distance = _swap_keys_and_distances(d_scores, N)
-        d_band, earlier = tl.where(in_far_band, by_distance, earlier), by_distance
-        distance = K - T + tile * N - key
-        d_position = tl.dot(d_band, _band(R, distance, r_row, P, D, WIDTH, N), d_position)
-        tl.store(DByDistance + tl.multiple_of(distance + shift, N), d_band, mask=real)
-
-    d_last = tl.where(in_far_band, tl.zeros_like(earlier), earlier)  # the last tile's near band
-    nearest = K - T + tile * N - tl.cdiv(stop, N) * N
-    d_position = tl.dot(d_last, _band(R, nearest, r_row, P, D, WIDTH, N), d_position)
-    tl.store(DByDistance + tl.multiple_of(nearest + shift, N), d_last, mask=real)
-
-    _store(d_content + d_position, DQ + own, queries, H * D, T, D, WIDTH)
-    sums = DBiases + (pair * (T_PADDED // N) + tile) * 2 * WIDTH + tl.arange(0, WIDTH)
-    tl.store(sums, tl.sum(d_content, 0))
-    tl.store(sums + WIDTH, tl.sum(d_position, 0))
-
-
-@triton.jit
-def backward_keys(
-    QContent, V, FirstKey, DOut, Kept, TileMax, LogSum, Mean, DK, DV,
-    v_lane, v_head, v_row, H, T, K, T_PADDED, K_PADDED, scale, dropout_scale,
-    D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
-):  # fmt: skip
-    """The gradients of k and v. It runs after `backward_queries`, whose `Mean` it reads."""
-    tile, pair, lane, head = _place(H, K_PADDED // N)
-    side, key, own = tl.arange(0, N), tile * N, (lane * T * H + head) * D
-    values = _load(V + lane * v_lane + head * v_head, key + side, v_row, K, D, WIDTH)
-    d_k, d_v = tl.zeros([N, WIDTH], tl.float32), tl.zeros([N, WIDTH], tl.float32)
-
-    for query in range(tl.maximum(key - (K - T), 0) // N * N, T, N):
-        queries = query + side
-        first = tl.load(FirstKey + lane * T + queries, mask=queries < T, other=K_PADDED + N)
-        d_out = _load(DOut + own, queries, H * D, T, D, WIDTH)
-        weights, d_scores = _score_gradients(
-            Kept, TileMax, LogSum, Mean, pair, queries, key, first, d_out, values,
+            Kept, TileMax, LogSum, Mean, pair, query, key, first, d_out, values,
             T_PADDED, K_PADDED, scale, dropout_scale, N,
         )  # fmt: skip
-        d_v = tl.dot(tl.trans(weights), d_out, d_v)
-        d_k = tl.dot(tl.trans(d_scores), _load(QContent + own, queries, H * D, T, D, WIDTH), d_k)
+        d_scores = d_scores.to(d_out.dtype)
+        keys = _load_keys(KMemory, km_row, K_, k_row, key, PAD, SEGMENT, K, D, WIDTH, N)
+        d_q = tl.dot(d_scores, keys, d_q)
+        in_far_band, swap = _distance_map(key, N)
+        by_distance = tl.gather(d_scores, swap, axis=1)
+        d_band = tl.where(in_far_band, by_distance, earlier)
+        earlier = by_distance
+        distance = own_key - key
+        d_q = tl.dot(d_band, _band(R, distance, r_row, P, D, WIDTH, N), d_q)
+        _store(d_band, DByDistance + (distance + shift) // N * N, query, DISTANCES, T, N, N, N)
 
-    own_keys = (lane * K * H + head) * D
-    _store(d_k, DK + own_keys, key + side, H * D, K, D, WIDTH)
-    _store(d_v, DV + own_keys, key + side, H * D, K, D, WIDTH)
+    # The last tile's near band.
+    d_last = tl.where(side[None, :] <= side[:, None], tl.zeros_like(earlier), earlier)
+    nearest = own_key - tl.cdiv(stop, N) * N
+    d_q = tl.dot(d_last, _band(R, nearest, r_row, P, D, WIDTH, N), d_q)
+    _store(d_last, DByDistance + (nearest + shift) // N * N, query, DISTANCES, T, N, N, N)
+
+    _store(d_q, DQ + own, query, H * D, T, D, WIDTH, N)
+    sums = DQSums + (pair * (T_PADDED // N) + tile) * WIDTH + tl.arange(0, WIDTH)
+    tl.store(sums, tl.sum(d_q, 0))
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def backward_keys(
+    QContent, K_, V, KMemory, VMemory, FirstKey, DOut, Kept, TileMax, LogSum, Mean,
+    DK, DV, DKMemory, DVMemory, DUSums,
+    k_lane, k_head, k_row: tl.constexpr, v_lane, v_head, v_row: tl.constexpr,
+    km_lane, km_head, km_row: tl.constexpr, vm_lane, vm_head, vm_row: tl.constexpr,
+    T, K, PAD, SEGMENT, T_PADDED, K_PADDED, scale, dropout_scale,
+    H: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """The gradients of k, v and u. It runs after `backward_queries`, whose `Mean` it reads."""
+    tile, pair, lane, head = _place(H, K_PADDED // N)
+    K_ += lane * k_lane + head * k_head
+    V += lane * v_lane + head * v_head
+    KMemory += lane * km_lane + head * km_head
+    VMemory += lane * vm_lane + head * vm_head
+    key = tile * N
+    own = (lane * T * H + head) * D
+    values = _load_keys(VMemory, vm_row, V, v_row, key, PAD, SEGMENT, K, D, WIDTH, N)
+    d_k = tl.zeros([N, WIDTH], tl.float32)
+    d_v = tl.zeros([N, WIDTH], tl.float32)
+    d_by_key = tl.zeros([N], tl.float32)
+
+    for query in tl.range(tl.maximum(key - (K - T), 0) // N * N, T, N, disable_licm=True):
+        first = _first_keys(FirstKey + lane * T, query + tl.arange(0, N), T, PAD, K_PADDED)
+        d_out = _load(DOut + own, query, H * D, T, D, WIDTH, N)
+        weights, d_scores = _score_gradients(
+            Kept, TileMax, LogSum, Mean, pair, query, key, first, d_out, values,
+            T_PADDED, K_PADDED, scale, dropout_scale, N,
+        )  # fmt: skip
+        d_by_key += tl.sum(d_scores, 0)
+        d_v = tl.dot(tl.trans(weights), d_out, d_v)
+        q_content = _load(QContent + own, query, H * D, T, D, WIDTH, N)
+        d_k = tl.dot(tl.trans(d_scores.to(d_out.dtype)), q_content, d_k)
+
+    in_memory, row, count = _locate(key, PAD, SEGMENT, K)
+    own_keys = (lane * count * H + head) * D
+    _store(d_k, tl.where(in_memory, DKMemory, DK) + own_keys, row, H * D, count, D, WIDTH, N)
+    _store(d_v, tl.where(in_memory, DVMemory, DV) + own_keys, row, H * D, count, D, WIDTH, N)
+
+    keys = _load_keys(KMemory, km_row, K_, k_row, key, PAD, SEGMENT, K, D, WIDTH, N)
+    sums = DUSums + (pair * (K_PADDED // N) + tile) * WIDTH + tl.arange(0, WIDTH)
+    tl.store(sums, tl.sum(d_by_key[:, None] * keys.to(tl.float32), 0))

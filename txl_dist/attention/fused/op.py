@@ -1,32 +1,23 @@
 """The kernels as torch custom ops, which autograd, `torch.compile` and checkpointing understand."""
 
-import math
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from txl_dist.attention.fused import kernels
+from txl_dist.attention.fused import launch
+from txl_dist.attention.fused.configs import KernelConfig, Variant, configs_for
+from txl_dist.attention.fused.launch import Inputs, Outputs
+from txl_dist.attention.plain import KeysAndValues
 
-TILE = 64
-
-
-def quantised_rate(rate: float) -> tuple[int, float]:
-    threshold = min(round(rate * 65536), 65535)
-    return threshold, 65536 / (65536 - threshold)
+# Offsets within a tile are 32-bit, and this leaves room for 128 rows.
+ROW_STRIDE_LIMIT = 2**24
 
 
 def constants(head_width: int) -> dict[str, int]:
-    """What a kernel is compiled for. The launch options are reasoned from its spills, not timed."""
-    width = max(triton.next_power_of_2(head_width), 16)
-    return {
-        "D": head_width,
-        "WIDTH": width,
-        "N": TILE,
-        "num_warps": 8 if width > 64 else 4,
-        "num_stages": 2,
-    }
+    """What the forward kernel is compiled for, when training in bf16 without dropout."""
+    config = configs_for(Variant(head_width, torch.bfloat16, dropout=False, training=True))[0]
+    return launch.constants(head_width, config)
 
 
 def fused_attention(
@@ -38,32 +29,35 @@ def fused_attention(
     v_bias: Tensor,
     first_key: Tensor,
     dropout: float,
+    seeds: Tensor | None = None,
+    memory: KeysAndValues | None = None,
 ) -> Tensor:
-    keep = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, r, u, v_bias))
-    # Drawn on the device from torch's generator, so a recomputation drops the same scores.
-    seed = torch.randint(2**62, (1,), device=q.device) if dropout else None
-    first_key = first_key.to(torch.int32).contiguous()
-    out, *_ = _forward(q, k, v, r, u, v_bias, first_key, seed, dropout, keep)
+    """`attend` through the kernels."""
+    if memory is None:
+        memory = (k.detach()[:, :, :0], v.detach()[:, :, :0])
+    tensors = (q, k, v, memory[0].to(k.dtype), memory[1].to(v.dtype), r, u, v_bias)
+    keep = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if dropout and seeds is None:
+        # Drawn on the device from torch's generator, so a recomputation drops the same scores.
+        seeds = torch.randint(-(2**31), 2**31, (q.size(0),), device=q.device).to(torch.int32)
+    # Passed as an argument, because the tile size decides the shapes that a compiled graph holds.
+    configs = configs_for(Variant(q.size(3), q.dtype, dropout > 0, keep))
+    numbers = [number for config in configs for number in config]
+    out, *_ = _forward(*tensors, first_key.to(torch.int32), seeds, dropout, keep, numbers)
     return out.transpose(1, 2)
 
 
-def _padded(length: int) -> int:
-    return (length + TILE - 1) // TILE * TILE
-
-
-def _with_dense_rows(*tensors: Tensor) -> list[Tensor]:
-    return [x if x.stride(-1) == 1 else x.contiguous() for x in tensors]
-
-
-def _outputs(q: Tensor, k: Tensor, keep: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    (B, H, T, D), keys = q.shape, _padded(k.size(2))
-    queries = _padded(T) if keep else 0
-    return (
-        q.new_empty(B, T, H, D),
-        q.new_empty(B, H, queries, keys),
-        q.new_empty(B, H, keys // TILE, queries, dtype=torch.float32),
-        q.new_empty(B, H, queries, dtype=torch.float32),
-    )
+def _readable(*tensors: Tensor) -> Inputs:
+    """The inputs, copied only where the kernels cannot follow their strides."""
+    strided = [
+        x if x.stride(-1) == 1 and x.stride(-2) < ROW_STRIDE_LIMIT else x.contiguous()
+        for x in tensors[:6]
+    ]
+    inputs = Inputs(*strided, *(x.contiguous() for x in tensors[6:]))
+    if inputs.k_memory.size(2) == 0:
+        # An empty tensor's strides are arbitrary, and odd ones would compile to unaligned loads.
+        return inputs._replace(k_memory=inputs.k[:, :, :0], v_memory=inputs.v[:, :, :0])
+    return inputs
 
 
 @torch.library.custom_op("txl_dist::attention", mutates_args=())
@@ -71,91 +65,77 @@ def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    k_memory: Tensor,
+    v_memory: Tensor,
     r: Tensor,
     u: Tensor,
     v_bias: Tensor,
     first_key: Tensor,
-    seed: Tensor | None,
+    seeds: Tensor | None,
     dropout: float,
     keep: bool,
+    configs: list[int],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    q, k, v, r = _with_dense_rows(q, k, v, r)
-    (B, H, T, D), K, outputs = q.shape, k.size(2), _outputs(q, k, keep)
-    drop_below, dropout_scale = quantised_rate(dropout)
-    with torch.cuda.device_of(q):  # Triton launches on the current device
-        kernels.forward[(B * H * _padded(T) // TILE,)](
-            q, k, v, r, u.contiguous(), v_bias.contiguous(), first_key.contiguous(),
-            first_key if seed is None else seed, *outputs,
-            *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *r.stride()[:2],
-            H, T, K, r.size(1), _padded(T), _padded(K), D**-0.5 / math.log(2),
-            drop_below, dropout_scale,
-            DROPOUT=seed is not None, KEEP=keep, **constants(D),
-        )  # fmt: skip
-    return outputs
+    inputs = _readable(q, k, v, k_memory, v_memory, r, u, v_bias, first_key)
+    config = KernelConfig(*configs[:3])
+    outputs = launch.empty_outputs(inputs, config.tile, keep)
+    if seeds is not None:
+        seeds = seeds.expand(q.size(0)).contiguous()
+    launch.forward(inputs, outputs, seeds, dropout, config)()
+    return (*outputs,)
 
 
 @_forward.register_fake
-def _forward_shapes(q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return _outputs(q, k, keep=others[-1])
+def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    *tensors, _, _, keep, configs = arguments
+    return (*launch.empty_outputs(Inputs(*tensors), configs[0], keep),)
 
 
 @torch.library.custom_op("txl_dist::attention_backward", mutates_args=())
 def _backward(
-    d_out: Tensor, inputs: list[Tensor], outputs: list[Tensor], dropout: float
+    d_out: Tensor, given: list[Tensor], results: list[Tensor], dropout: float, configs: list[int]
 ) -> list[Tensor]:
-    q, k, v, r, u, v_bias, first_key = _with_dense_rows(*inputs)
-    out, *kept = (x.contiguous() for x in outputs)
-    (B, H, T, D), K, P = q.shape, k.size(2), r.size(1)
-    d_out, first_key, options = d_out.contiguous(), first_key.contiguous(), constants(D)
-    scales, padded = (D**-0.5, quantised_rate(dropout)[1]), (_padded(T), _padded(K))
-    mean, tiles = torch.empty_like(kept[-1]), padded[0] // TILE
-
-    d_q, d_k, d_v, d_r, d_u, d_v_bias = gradients = _gradients(inputs)
-    d_biases = mean.new_empty(B, H, tiles, 2, options["WIDTH"])
-    shift = 2 * TILE - (K - T) % TILE  # column `shift` is distance 0
-    d_by_distance = q.new_zeros(H, B * T, shift + K - T + padded[0])
-    with torch.cuda.device_of(q):
-        kernels.backward_queries[(B * H * tiles,)](
-            k, v, r, first_key, out, d_out, *kept, mean, d_q, d_biases, d_by_distance,
-            *k.stride()[:3], *v.stride()[:3], *r.stride()[:2],
-            B, H, T, K, P, *padded, d_by_distance.size(2), *scales, **options,
-        )  # fmt: skip
-    q_content, q_position = ((q.transpose(1, 2) + b).to(q.dtype).contiguous() for b in (u, v_bias))
-    with torch.cuda.device_of(q):
-        kernels.backward_keys[(B * H * padded[1] // TILE,)](
-            q_content, v, first_key, d_out, *kept, mean, d_k, d_v,
-            *v.stride()[:3], H, T, K, *padded, *scales, **options,
-        )  # fmt: skip
+    inputs = _readable(*given)
+    outputs = Outputs(*(x.contiguous() for x in results))
+    d_out = d_out.contiguous()
+    tile = configs[0]
+    d = launch.empty_gradients(inputs, tile)
+    launch.backward_queries(inputs, outputs, d_out, d, dropout, KernelConfig(*configs[3:6]))()
+    launch.backward_keys(inputs, outputs, d_out, d, dropout, KernelConfig(*configs[6:9]))()
 
     # One product sums over lanes and queries, in a fixed order.
-    used = min(P, K)
-    by_distance = d_by_distance.mT @ q_position.flatten(0, 1).transpose(0, 1)
-    d_r[:, : P - used], d_r[:, P - used :] = 0, by_distance[:, shift : shift + used].flip(1)
-    d_u[:], d_v_bias[:] = d_biases.sum((0, 2))[..., :D].unbind(1)
-    return gradients
+    q_position = launch.biased_queries(inputs.q, inputs.v_bias)
+    by_distance = d.by_distance.mT @ q_position.flatten(0, 1).transpose(0, 1)
+    shift = launch.Layout(inputs, tile).shift
+    used = min(inputs.r.size(1), inputs.k_memory.size(2) + inputs.k.size(2))
+    d_r = inputs.r.new_zeros(inputs.r.shape)
+    d_r[:, -used:] = by_distance[:, shift : shift + used].flip(1)
 
-
-def _gradients(inputs: list[Tensor]) -> list[Tensor]:
-    """Empty, and for q, k and v laid out [B, rows, H, D] as the projections want them."""
-    by_row = [x.new_empty(x.transpose(1, 2).shape).transpose(1, 2) for x in inputs[:3]]
-    return [*by_row, *(x.new_empty(x.shape) for x in inputs[3:6])]
+    # q's gradient is a content term plus a position term. Summed, they are u's and v_bias's.
+    width = inputs.q.size(3)
+    both = d.q_sums[..., :width].sum((0, 2))
+    content = d.u_sums[..., :width].sum((0, 2))
+    d_u = content.to(inputs.u.dtype)
+    d_v_bias = (both - content).to(inputs.v_bias.dtype)
+    return [d.q, d.k, d.v, d.k_memory, d.v_memory, d_r, d_u, d_v_bias]
 
 
 @_backward.register_fake
-def _backward_shapes(d_out: Tensor, inputs: list[Tensor], *others: Any) -> list[Tensor]:
-    return _gradients(inputs)
+def _backward_shapes(d_out: Tensor, given: list[Tensor], *others: Any) -> list[Tensor]:
+    return [*map(launch.empty_by_row, given[:5]), *(x.new_empty(x.shape) for x in given[5:8])]
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:7], *output)
-    ctx.dropout = inputs[8]
+    *tensors, _, ctx.dropout, _, ctx.configs = inputs
+    ctx.save_for_backward(*tensors, *output)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # zeros the size of the kept weights
 
 
 def _differentiate(ctx: Any, d_out: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
     saved = list(ctx.saved_tensors)
-    return (*_backward(d_out, saved[:7], saved[7:], ctx.dropout), None, None, None, None)
+    gradients = _backward(d_out, saved[:9], saved[9:], ctx.dropout, ctx.configs)
+    return (*gradients, None, None, None, None, None)
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)

@@ -1,0 +1,50 @@
+"""The kernels' tile sizes, warps and stages: the defaults, and those that a search has chosen."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class KernelConfig(NamedTuple):
+    """A tile's side, and the warps and pipeline stages of one kernel."""
+
+    tile: int
+    warps: int
+    stages: int
+
+
+class Variant(NamedTuple):
+    """What the kernels are compiled for. Lengths and batch sizes are not part of it."""
+
+    head_width: int
+    dtype: torch.dtype
+    dropout: bool
+    training: bool
+
+
+class Shape(NamedTuple):
+    """The sizes of a call. `keys` counts the memory too."""
+
+    lanes: int
+    heads: int
+    queries: int
+    keys: int
+
+
+KERNELS = ("forward", "backward_queries", "backward_keys")
+
+# One for each of KERNELS, or the first alone for inference. They share a tile size, because the
+# backward kernels read the forward kernel's tiles.
+Configs = tuple[KernelConfig, ...]
+
+tuned: dict[Variant, Configs] = {}
+
+
+def default_configs(variant: Variant) -> Configs:
+    configs = (KernelConfig(64, 4, 2),) * 3
+    return configs if variant.training else configs[:1]
+
+
+def configs_for(variant: Variant) -> Configs:
+    """The search's choice in this process, if there was one, or else the default."""
+    return tuned.get(variant) or default_configs(variant)
