@@ -3,13 +3,18 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from txl_dist import console
 from txl_dist.attention import IMPLEMENTATIONS
+from txl_dist.attention.fused import configs
+from txl_dist.attention.fused.samples import sample_tensors
 from txl_dist.cluster.group import Group
 from txl_dist.errors import UserError, one_line
 
@@ -50,23 +55,49 @@ def choose_attention(trial: Trial, group: Group, previous: str | None = None) ->
     if previous == "sdpa":  # perhaps after a fault that has since been mended
         console.warn("This run has used sdpa, and keeps it. model.attention=triton overrides that.")
         return previous
-    failure, seconds = None, (0.0, 0.0)
-    with torch.random.fork_rng([group.device] if group.device.type == "cuda" else []):
-        try:
-            check_kernel(trial, group.device)
-            if previous != "triton":
-                seconds = (_time("triton", trial, group.device), _time("sdpa", trial, group.device))
-        except Exception as error:  # a missing compiler, an old card, too little shared memory...
-            failure = one_line(error)
-    failures, times = zip(*group.gather((failure, seconds)), strict=True)
-    kernel_s, sdpa_s = map(max, zip(*times, strict=True))  # the slowest rank sets the pace
-    if failure := next(filter(None, failures), None):
+    # The default is checked first, so that a kernel that cannot work costs no search.
+    configs.tuned.pop(_variant(trial), None)
+    _, failure = _on_all_ranks(lambda: check_kernel(trial, group.device), group)
+    if not failure:
+        tune_kernel(trial, group)
+        if previous == "triton":
+            return previous
+        times, failure = _on_all_ranks(
+            lambda: [_time(name, trial, group.device) for name in ("triton", "sdpa")], group
+        )
+    if failure:
         console.warn(f"The Triton kernel failed its check ({failure}). Using sdpa.")
-    elif kernel_s > sdpa_s:
+        return "sdpa"
+    kernel_s, sdpa_s = map(max, zip(*times, strict=True))  # the slowest rank sets the pace
+    if kernel_s > sdpa_s:
         console.warn(f"The Triton kernel is {kernel_s / sdpa_s:.2f} times slower. Using sdpa.")
-    else:
-        return "triton"
-    return "sdpa"
+        return "sdpa"
+    return "triton"
+
+
+def tune_kernel(trial: Trial, group: Group) -> None:
+    """Sets the kernel's tile size, warps and stages for this process, from a cached search.
+
+    Call it on all ranks, before compiling the model or capturing a CUDA graph. In deterministic
+    mode the default stays, because timings differ between starts and tile sizes round differently.
+    """
+    variant = _variant(trial)
+    configs.tuned.pop(variant, None)
+    if not all(group.gather(_can_search(trial, group.device))):
+        return
+    from txl_dist.attention.fused.search import best_configs  # imports Triton
+
+    shape = configs.Shape(trial.lanes, trial.heads, trial.queries, trial.keys)
+    with _forked_rng(group.device):
+        best = best_configs(variant, shape, group)
+    if best is None:
+        console.warn("The search found no kernel configuration without spills. Using the default.")
+        return
+    configs.tuned[variant] = best
+    _, failure = _on_all_ranks(lambda: check_kernel(trial, group.device), group)
+    if failure:
+        del configs.tuned[variant]
+        console.warn(f"The tuned kernel failed its check ({failure}). Using the default.")
 
 
 def check_kernel(trial: Trial, device: torch.device) -> float:
@@ -74,32 +105,56 @@ def check_kernel(trial: Trial, device: torch.device) -> float:
     tensors, first_key = _inputs(trial, device, lanes=1)
     first_key += (trial.keys - trial.queries) // 3  # as with a memory not yet full
     exact = [tensor.detach().float().requires_grad_(trial.training) for tensor in tensors]
-    actual = _run("triton", tensors, first_key, 0.0)
-    pairs = zip(actual, _run("plain", exact, first_key, 0.0), strict=True)
+    actual = _run("triton", tensors, first_key, trial.dropout)
+    pairs = zip(actual, _run("plain", exact, first_key, trial.dropout), strict=True)
     errors = [float((a.float() - b).norm() / (b.norm() + 1e-3)) for a, b in pairs]
-    if trial.dropout:
-        # Whatever is dropped, the output is linear in v, so d_out . out equals d_v . v.
-        out, _, _, d_v, *_ = _run("triton", tensors, first_key, trial.dropout)
-        expected = float(out.float().square().sum())
-        errors.append(abs(float((d_v.float() * tensors[2].detach()).sum()) / expected - 1))
     worst = max(math.inf if math.isnan(error) else error for error in errors)
     if worst > TOLERANCE[trial.dtype]:
         raise ArithmeticError(f"it is off by {worst:.2g} of the plain result")
     return worst
 
 
+def _variant(trial: Trial) -> configs.Variant:
+    return configs.Variant(trial.width, trial.dtype, trial.dropout > 0, trial.training)
+
+
+def _can_search(trial: Trial, device: torch.device) -> bool:
+    return (
+        kernel_applies(device, trial.dtype)
+        and not torch.are_deterministic_algorithms_enabled()
+        and torch.version.hip is None  # spills are read from NVIDIA's compiler
+        and find_spec("triton") is not None
+    )
+
+
+def _forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+def _on_all_ranks(work: Callable[[], Any], group: Group) -> tuple[list[Any], str | None]:
+    """Every rank's result, and the first rank's error if any failed."""
+    result = None
+    failure = None
+    with _forked_rng(group.device):
+        try:
+            result = work()
+        except Exception as error:  # a missing compiler, an old card, too little shared memory...
+            failure = one_line(error)
+    results, failures = zip(*group.gather((result, failure)), strict=True)
+    return list(results), next(filter(None, failures), None)
+
+
 def _inputs(trial: Trial, device: torch.device, lanes: int) -> tuple[list[Tensor], Tensor]:
-    H, D = trial.heads, trial.width
-    by_row = [(lanes, rows, H, D) for rows in (trial.queries, trial.keys, trial.keys)]
-    tensors = [torch.randn(shape, device=device).transpose(1, 2) for shape in by_row]
-    tensors += [torch.randn(shape, device=device) for shape in ((H, trial.keys, D), (H, D), (H, D))]
+    shape = configs.Shape(lanes, trial.heads, trial.queries, trial.keys)
+    tensors = sample_tensors(_variant(trial), shape, device)
     first_key = torch.zeros(lanes, trial.queries, dtype=torch.long, device=device)
-    return [tensor.to(trial.dtype).requires_grad_(trial.training) for tensor in tensors], first_key
+    return [tensor.detach().requires_grad_(trial.training) for tensor in tensors], first_key
 
 
 def _run(name: str, tensors: list[Tensor], first_key: Tensor, dropout: float) -> list[Tensor]:
     attention: Callable[..., Tensor] = IMPLEMENTATIONS[name]
-    out = attention(*tensors, first_key, dropout)
+    seeds = torch.arange(1, len(first_key) + 1, dtype=torch.int32, device=first_key.device)
+    out = attention(*tensors[:6], first_key, dropout, seeds, tuple(tensors[6:]) or None)
     gradients = torch.autograd.grad(out, tensors, out.detach()) if out.requires_grad else ()
     return [out.detach(), *gradients]
 

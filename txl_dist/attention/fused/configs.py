@@ -41,7 +41,17 @@ tuned: dict[Variant, Configs] = {}
 
 
 def default_configs(variant: Variant) -> Configs:
-    configs = (KernelConfig(64, 4, 2),) * 3
+    """Configurations that do not spill on sm_90 at the presets' shapes. None was timed.
+
+    Four warps are preferred: eight compute each score of a 64-row tile twice.
+    """
+    width = variant.head_width
+    if width > 128:  # larger tiles would not fit in shared memory
+        configs: Configs = (KernelConfig(32, 4, 1),) * 3
+    elif width > 64:
+        configs = (KernelConfig(64, 4, 1), KernelConfig(64, 4, 2), KernelConfig(64, 8, 2))
+    else:
+        configs = (KernelConfig(64, 4, 2),) * 3
     return configs if variant.training else configs[:1]
 
 

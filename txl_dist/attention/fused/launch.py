@@ -14,6 +14,7 @@ from torch import Tensor
 from txl_dist.attention.dropout import threshold
 from txl_dist.attention.fused import kernels
 from txl_dist.attention.fused.configs import KernelConfig, Shape, Variant
+from txl_dist.attention.fused.samples import sample_tensors
 
 
 class Inputs(NamedTuple):
@@ -135,7 +136,7 @@ def forward(
     q, k, v, k_memory, v_memory, r, _, _, first_key = inputs
     B, H, T, D = q.shape
     layout = Layout(inputs, config.tile)
-    scratch = (torch.empty_like(outputs.out), torch.empty_like(outputs.out))
+    scratch = (torch.empty_like(outputs.out), torch.empty_like(outputs.out))  # q + u, q + v_bias
     arguments = (
         *inputs, first_key if seeds is None else seeds, *outputs, *scratch,
         *_strides(q, k, v, k_memory, v_memory, r),
@@ -191,30 +192,18 @@ def backward_keys(
 def sample_launches(
     variant: Variant, shape: Shape, config: KernelConfig, device: torch.device
 ) -> list[Launch]:
-    """The variant's launches, in order, on random tensors that are laid out as a layer's are."""
-    B, H, T, K = shape
-    D = variant.head_width
-
-    def randn(*size: int) -> Tensor:
-        return torch.randn(size, dtype=variant.dtype, device=device)
-
-    def keys_and_values(rows: int) -> tuple[Tensor, ...]:
-        return randn(B, rows, 2, H, D).permute(2, 0, 3, 1, 4).unbind()
-
-    inputs = Inputs(
-        randn(B, T, H, D).transpose(1, 2),
-        *keys_and_values(T),
-        *keys_and_values(K - T),
-        randn(K, H, D).transpose(0, 1),
-        *randn(2, H, D),
-        torch.zeros(B, T, dtype=torch.int32, device=device),
-    )
-    seeds = torch.arange(B, dtype=torch.int32, device=device)
+    """The variant's launches, in order, on random tensors."""
+    q, k, v, r, u, v_bias, *memory = sample_tensors(variant, shape, device)
+    k_memory, v_memory = memory or (k[:, :, :0], v[:, :, :0])
+    first_key = torch.zeros(shape.lanes, shape.queries, dtype=torch.int32, device=device)
+    inputs = Inputs(q, k, v, k_memory, v_memory, r, u, v_bias, first_key)
+    seeds = torch.arange(shape.lanes, dtype=torch.int32, device=device)
     dropout = 0.1 if variant.dropout else 0.0
     outputs = empty_outputs(inputs, config.tile, variant.training)
     launches = [forward(inputs, outputs, seeds, dropout, config)]
     if variant.training:
-        rest = (randn(B, T, H, D), empty_gradients(inputs, config.tile), dropout, config)
+        d_out = torch.randn_like(outputs.out)
+        rest = (d_out, empty_gradients(inputs, config.tile), dropout, config)
         launches.append(backward_queries(inputs, outputs, *rest))
         launches.append(backward_keys(inputs, outputs, *rest))
     return launches
