@@ -20,6 +20,7 @@ real_kernel = IMPLEMENTATIONS["triton"]
 def race(monkeypatch):
     """Fixes how long each implementation takes."""
     monkeypatch.setattr(choose, "kernel_applies", lambda *_: True)
+    monkeypatch.setattr(choose, "tune_kernel", lambda *_: None)  # see test_search.py
     return lambda **seconds: monkeypatch.setattr(choose, "_time", lambda name, *_: seconds[name])
 
 
@@ -48,16 +49,23 @@ def wrong_gradient_of_r(q, k, v, r, *rest):
     return real_kernel(q, k, v, r.detach() + 1.1 * (r - r.detach()), *rest)
 
 
-def two_dropout_masks(*arguments):
-    once, again = real_kernel(*arguments), real_kernel(*arguments)
-    return once.detach() + (again - again.detach())
+def another_mask_in_the_backward_pass(*arguments):
+    *others, seeds, memory = arguments
+    again = real_kernel(*others, seeds + 1, memory)
+    return real_kernel(*arguments).detach() + (again - again.detach())
+
+
+def wrong_gradient_of_the_memory(*arguments):
+    *others, memory = arguments
+    return real_kernel(*others, [x.detach() + 1.1 * (x - x.detach()) for x in memory])
 
 
 @pytest.mark.parametrize(
     "broken",
     [
         wrong_gradient_of_r,
-        two_dropout_masks,
+        another_mask_in_the_backward_pass,
+        wrong_gradient_of_the_memory,
         lambda *a: real_kernel(*a) * torch.nan,
         lambda *_: 1 / 0,
     ],
@@ -65,7 +73,9 @@ def two_dropout_masks(*arguments):
 def test_a_broken_kernel_is_not_used_even_by_a_resumed_run(broken, race, monkeypatch, capsys):
     monkeypatch.setitem(IMPLEMENTATIONS, "triton", broken)
     assert choose_attention(TRIAL, Group(), previous="triton") == "sdpa"
-    assert capsys.readouterr().err.count("failed its check") == 1
+    warning = capsys.readouterr().err
+    assert warning.count("failed its check") == 1
+    assert "it is off by" in warning or "ZeroDivisionError" in warning
 
 
 def choose_while_rank_1_fails():

@@ -5,19 +5,21 @@ the types that it can be held to.
 """
 
 import random
+from functools import partial
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.attention import (
-    dropout_mask,
-    output_and_gradients,
-    plain_with_mask,
-    random_inputs,
-)
+from tests.support.attention import dropout_mask, output_and_gradients, random_inputs
 from tests.support.samples import segment_losses, tiny_model
 from txl_dist.attention import triton_attention
+from txl_dist.attention.dropout import lane_mask
+from txl_dist.attention.fused import configs
+from txl_dist.attention.fused.configs import KernelConfig, Variant
+from txl_dist.attention.fused.launch import Launch
+from txl_dist.attention.fused.search import CANDIDATES
 from txl_dist.attention.plain import plain_attention, unseen
 from txl_dist.config import EvalConfig
 from txl_dist.inference.streams.cached import CachedStream
@@ -36,9 +38,24 @@ def inputs(*shape, dtype=FINEST):
     return [x.detach().to(DEVICE).requires_grad_() for x in tensors], first_key.to(DEVICE)
 
 
-def assert_matches(tensors, first_key, dropout=0.0, plain=plain_attention):
-    actual = output_and_gradients(triton_attention, tensors, first_key, dropout)
+def lane_seeds(lanes):
+    return torch.tensor([-(2**31), 2**31 - 1, 12345][:lanes], dtype=torch.int32, device=DEVICE)
+
+
+def split_attention(q, k, v, r, u, v_bias, first_key, dropout, *, memory, seeds=None):
+    """The kernel, given the first `memory` keys and values as tensors with their own strides."""
+    apart = (k[:, :, :memory].contiguous(), v[:, :, :memory].clone())
+    k = k[:, :, memory:].clone()
+    v = v[:, :, memory:].clone()
+    return triton_attention(q, k, v, r, u, v_bias, first_key, dropout, seeds, apart)
+
+
+def assert_matches(tensors, first_key, dropout=0.0, memory=None):
+    seeds = lane_seeds(len(first_key))
+    kernel = triton_attention if memory is None else partial(split_attention, memory=memory)
+    actual = output_and_gradients(partial(kernel, seeds=seeds), tensors, first_key, dropout)
     exact = [x.detach().double().requires_grad_() for x in tensors]
+    plain = partial(plain_attention, seeds=seeds)
     expected = output_and_gradients(plain, exact, first_key, dropout)
     for name, a, b in zip("out q k v r u v_bias".split(), actual, expected, strict=True):  # noqa: SIM905
         error = (a - b).abs().max() / b.abs().max().clamp(min=1)
@@ -48,7 +65,7 @@ def assert_matches(tensors, first_key, dropout=0.0, plain=plain_attention):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", [41, 64, 80, 128])
 def test_each_head_width(width, dtype):
-    assert_matches(*inputs(1, 2, 70, 77, width, dtype=dtype))
+    assert_matches(*inputs(1, 2, 70, 45, width, dtype=dtype), dropout=0.25, memory=45)
 
 
 @pytest.mark.parametrize("seed", range(14))
@@ -57,7 +74,50 @@ def test_ragged_shapes_with_jumping_first_keys(seed):
     torch.manual_seed(seed)
     queries = [1, 63, 64, 65, 128, 129, 150][seed % 7]
     memory, rows_of_r = rng.choice([0, 1, 63, 64, 65, 200]), rng.choice([None, None, 1, 70, 400])
-    assert_matches(*inputs(rng.randint(1, 2), rng.randint(1, 2), queries, memory, 16, rows_of_r))
+    tensors, first_key = inputs(
+        rng.randint(1, 2), rng.randint(1, 2), queries, memory, 16, rows_of_r
+    )
+    assert_matches(tensors, first_key, 0.3 * (seed % 2), memory if seed % 3 else None)
+
+
+@pytest.mark.parametrize("memory", [0, 1, 64, 66, 70, 75])
+def test_the_memory_may_end_at_any_key(memory):
+    """The queries are the last 9 of 79 keys, so at 75 the memory holds some of their own."""
+    tensors, first_key = inputs(2, 1, 9, 70, 16)
+    assert_matches(tensors, first_key // 8, 0.3, memory)
+
+
+def test_keys_and_values_are_not_copied(monkeypatch):
+    (q, k, v, *rest), first_key = inputs(1, 2, 5, 3, 16)
+    parts = [k[:, :, 3:], v[:, :, 3:], k[:, :, :3], v[:, :, :3]]
+    launches = []
+    monkeypatch.setattr(Launch, "__call__", lambda launch: launches.append(launch))
+    triton_attention(q, *parts[:2], *rest, first_key, 0.0, memory=parts[2:]).sum().backward()
+    assert len(launches) == 3
+    for launch in launches:
+        read = {x.data_ptr() for x in launch.arguments if isinstance(x, torch.Tensor)}
+        assert read >= {part.data_ptr() for part in parts}
+
+
+def test_a_memory_alone_may_need_gradients():
+    tensors, first_key = inputs(1, 1, 5, 3, 16)
+    q, k, v, *rest = (x.detach() for x in tensors)
+    memory = (tensors[1][:, :, :3], tensors[2][:, :, :3])
+    arguments = (q, k[:, :, 3:], v[:, :, 3:], *rest, first_key * 0, 0.0, None, memory)
+    actual, expected = (
+        torch.autograd.grad(attention(*arguments).sum(), memory)
+        for attention in (triton_attention, plain_attention)
+    )
+    torch.testing.assert_close(actual, expected, rtol=TOLERANCE[FINEST], atol=TOLERANCE[FINEST])
+
+
+# The interpreter has no warps or stages, so there one candidate of each tile size covers them all.
+@pytest.mark.parametrize(
+    "config", CANDIDATES if DEVICE == "cuda" else {c.tile: c for c in CANDIDATES}.values(), ids=str
+)
+def test_each_candidate_of_the_search(config, monkeypatch):
+    monkeypatch.setitem(configs.tuned, Variant(24, FINEST, True, True), (config,) * 3)
+    assert_matches(*inputs(1, 2, 67, 35, 24), dropout=0.2, memory=35)
 
 
 @pytest.mark.parametrize("mask", ["full memory", "empty memory", "same_length", "itself alone"])
@@ -70,20 +130,23 @@ def test_each_kind_of_first_key(mask):
         "same_length": query + 1,
         "itself alone": query + 131,
     }
-    assert_matches(tensors, torch.zeros_like(first_key) + first[mask])
+    assert_matches(tensors, torch.zeros_like(first_key) + first[mask], memory=131)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_dropout_matches_plain_with_the_same_mask(dtype, monkeypatch):
-    tensors, first_key = inputs(2, 2, 90, 37, 64, dtype=dtype)
-    first_key //= 4
-    keep = dropout_mask(triton_attention, tensors, first_key, 0.25)
-    assert abs(keep[~unseen(first_key, 127).expand_as(keep)].float().mean() - 0.75) < 0.015
-    # No two lanes, heads, rows, or neighbouring keys share their draws.
-    block = keep[:, :, -30:, 32:96].float()
-    for a, b in [block, block.unbind(1), block.chunk(2, 2), (block[..., ::2], block[..., 1::2])]:
-        assert abs((a * b).mean() - 0.75**2) < 0.04
-    assert_matches(tensors, first_key, 0.25, plain_with_mask(keep, monkeypatch))
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
+def test_the_dropout_mask_is_exactly_lane_masks(rate):
+    tensors, first_key = inputs(2, 2, 20, 37, 64)
+    first_key *= 0
+    seeds = lane_seeds(2)
+    keep = dropout_mask(partial(split_attention, memory=37, seeds=seeds), tensors, first_key, rate)
+    assert torch.equal(keep, lane_mask(seeds, keep.shape, rate) & ~unseen(first_key, 57))
+
+
+def test_without_seeds_each_lane_draws_its_own():
+    tensors, first_key = inputs(2, 1, 30, 34, 64)
+    keep = dropout_mask(triton_attention, tensors, first_key * 0, 0.25)[..., :34].float()
+    assert abs(keep.mean() - 0.75) < 0.04
+    assert abs((keep[0] * keep[1]).mean() - 0.75**2) < 0.06
 
 
 def test_it_is_deterministic_and_follows_the_seed():
@@ -106,24 +169,81 @@ def test_offsets_past_two_to_the_31(axis):
     assert_matches(tensors, first_key * 0)
 
 
-@pytest.mark.parametrize("wrap", ["checkpoint", "compile"])
+def test_a_tiles_first_row_past_two_to_the_31():
+    """Rows are near enough to be read in place, so the kernel itself must reach the last."""
+    tensors, first_key = inputs(1, 1, 2, 320, 16, dtype=torch.float16)
+    buffer = torch.empty(322 * 2**23, dtype=torch.float16, device=DEVICE)
+    spread = buffer.as_strided(tensors[1].shape, (0, 0, 2**23, 1))
+    tensors[1] = spread.copy_(tensors[1].detach()).requires_grad_()
+    assert_matches(tensors, first_key * 0)
+
+
+@pytest.mark.parametrize("wrap", ["checkpoint", "compile", "dynamic"])
 def test_the_op_under_checkpointing_and_the_compiler(wrap):
+    torch.compiler.reset()
     tensors, first_key = inputs(1, 2, 20, 9, 16)
-    expected = output_and_gradients(triton_attention, tensors, first_key, 0.3)
+    attention = partial(split_attention, memory=9)
+    expected = output_and_gradients(attention, tensors, first_key, 0.3)
     wrapped = {
-        "checkpoint": lambda *given: checkpoint(triton_attention, *given, use_reentrant=False),
-        "compile": torch.compile(triton_attention, fullgraph=True, backend="aot_eager"),
+        "checkpoint": lambda *given: checkpoint(attention, *given, use_reentrant=False),
+        "compile": torch.compile(attention, fullgraph=True, backend="aot_eager"),
+        "dynamic": torch.compile(attention, fullgraph=True, backend="aot_eager", dynamic=True),
     }[wrap]
     actual = output_and_gradients(wrapped, tensors, first_key, 0.3)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+def test_a_compiled_graph_follows_the_tuned_tile_size(monkeypatch):
+    torch.compiler.reset()
+    tensors, first_key = inputs(1, 1, 5, 3, 16)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(triton_attention, fullgraph=True, backend=counter)
+    tiles = []
+    monkeypatch.setattr(Launch, "__call__", lambda launch: tiles.append(launch.constants["N"]))
+    compiled(*tensors, first_key, 0.0)
+    small = (KernelConfig(32, 4, 1),) * 3
+    monkeypatch.setitem(configs.tuned, Variant(16, FINEST, False, True), small)
+    for _ in range(2):
+        compiled(*tensors, first_key, 0.0).sum().backward()
+    assert tiles == [64] + [32] * 6 and counter.frame_count == 2
+
+
+@pytest.mark.parametrize("kernel_device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_cuda_graph_replays_with_new_seeds(kernel_device):
+    tensors, first_key = inputs(2, 2, 70, 45, 64)
+    seeds = lane_seeds(2)
+
+    def step():
+        leaves = [x.detach().requires_grad_() for x in tensors]
+        out = split_attention(*leaves, first_key, 0.3, memory=45, seeds=seeds)
+        return out.detach(), *torch.autograd.grad(out, leaves, out.detach())
+
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = step()
+    seeds ^= 77
+    graph.replay()
+    torch.testing.assert_close(replayed, step(), rtol=0, atol=0)
+
+
 def test_the_op_keeps_torchs_contract():
-    tensors, first_key = inputs(1, 2, 5, 3, 16)
-    triton_attention(*tensors, first_key, 0.0)  # registers it
-    arguments = (*tensors, first_key.int(), None, 0.0, True)
+    (q, k, v, *rest), first_key = inputs(1, 2, 5, 3, 16)
+    triton_attention(q, k, v, *rest, first_key, 0.0)  # registers it
+    parts = [k[:, :, 3:], v[:, :, 3:], k[:, :, :3], v[:, :, :3]]
+    parts = [x.detach().clone().requires_grad_() for x in parts]
+    arguments = (q, *parts, *rest, first_key.int(), lane_seeds(1), 0.1, True, [64, 4, 2] * 3)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     torch.library.opcheck(torch.ops.txl_dist.attention.default, arguments, test_utils=checks)
+
+    results = [x.detach() for x in torch.ops.txl_dist.attention(*arguments)]
+    given = [x.detach() for x in arguments[:9]]
+    arguments = (torch.randn_like(results[0]), given, results, 0.1, arguments[-1])
+    backward = torch.ops.txl_dist.attention_backward.default
+    torch.library.opcheck(backward, arguments, test_utils="test_faketensor")
 
 
 def test_cached_evaluation_through_the_kernel():

@@ -31,10 +31,8 @@ class Shape(NamedTuple):
     keys: int
 
 
-KERNELS = ("forward", "backward_queries", "backward_keys")
-
-# One for each of KERNELS, or the first alone for inference. They share a tile size, because the
-# backward kernels read the forward kernel's tiles.
+# For `forward`, `backward_queries` and `backward_keys`, or in inference for the first alone. They
+# share a tile size, because the backward kernels read the forward kernel's tiles.
 Configs = tuple[KernelConfig, ...]
 
 tuned: dict[Variant, Configs] = {}
@@ -50,6 +48,8 @@ def default_configs(variant: Variant) -> Configs:
         configs: Configs = (KernelConfig(32, 4, 1),) * 3
     elif width > 64:
         configs = (KernelConfig(64, 4, 1), KernelConfig(64, 4, 2), KernelConfig(64, 8, 2))
+    elif width % 16 and not variant.training:  # rows are unaligned, and four warps spill
+        configs = (KernelConfig(64, 8, 2),)
     else:
         configs = (KernelConfig(64, 4, 2),) * 3
     return configs if variant.training else configs[:1]
