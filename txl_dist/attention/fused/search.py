@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.runtime import driver
 from triton.testing import do_bench
 
 from txl_dist import console, files
@@ -97,8 +98,9 @@ def _gpu_name(device: torch.device) -> str:
 
 def _gpu_limits(device: torch.device) -> tuple[int, int]:
     """The compute capability, as 90 for sm_90, and the most shared memory for one program."""
-    gpu = torch.cuda.get_device_properties(device)
-    return 10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin
+    major, minor = torch.cuda.get_device_capability(device)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return 10 * major + minor, driver.active.utils.get_device_properties(index)["max_shared_mem"]
 
 
 def _cache_key(gpus: list[str], variant: Variant, shape: Shape) -> dict[str, Any]:
