@@ -99,6 +99,16 @@ def test_keys_and_values_are_not_copied(monkeypatch):
         assert read >= {part.data_ptr() for part in parts}
 
 
+def test_the_gradient_of_v_bias_is_accurate_when_keys_dwarf_positions():
+    """It is the difference of two sums that both hold the far larger gradient of u."""
+    tensors, first_key = inputs(1, 2, 40, 20, 16, dtype=torch.float16)
+    tensors[3] = (tensors[3].detach() / 100).requires_grad_()
+    exact = [x.detach().double().requires_grad_() for x in tensors]
+    actual = output_and_gradients(triton_attention, tensors, first_key * 0)[-1]
+    expected = output_and_gradients(plain_attention, exact, first_key * 0)[-1]
+    assert (actual - expected).norm() / expected.norm() < TOLERANCE[torch.float16]
+
+
 def test_a_memory_alone_may_need_gradients():
     tensors, first_key = inputs(1, 1, 5, 3, 16)
     q, k, v, *rest = (x.detach() for x in tensors)

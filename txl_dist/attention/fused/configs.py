@@ -47,7 +47,7 @@ def default_configs(variant: Variant) -> Configs:
     if width > 128:  # larger tiles would not fit in shared memory
         configs: Configs = (KernelConfig(32, 4, 1),) * 3
     elif width > 64:
-        configs = (KernelConfig(64, 4, 1), KernelConfig(64, 4, 2), KernelConfig(64, 8, 2))
+        configs = (KernelConfig(64, 4, 1), KernelConfig(64, 4, 2), KernelConfig(64, 4, 2))
     elif width % 16 and not variant.training:  # rows are unaligned, and four warps spill
         configs = (KernelConfig(64, 8, 2),)
     else:

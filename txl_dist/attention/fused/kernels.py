@@ -246,7 +246,7 @@ def _score_gradients(
     weights = tl.maximum(signed, 0.0) * (normaliser * dropout_scale)[:, None]
     mean = normaliser * tl.load(Mean + row + side)
     d_scores = weights * tl.dot(d_out, tl.trans(values)) - tl.abs(signed) * mean[:, None]
-    return weights.to(values.dtype), d_scores * scale
+    return weights.to(values.dtype), (d_scores * scale).to(values.dtype)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -292,7 +292,6 @@ def backward_queries(
             Kept, TileMax, LogSum, Mean, pair, query, key, first, d_out, values,
             T_PADDED, K_PADDED, scale, dropout_scale, N,
         )  # fmt: skip
-        d_scores = d_scores.to(d_out.dtype)
         keys = _load_keys(KMemory, km_row, K_, k_row, key, PAD, SEGMENT, K, D, WIDTH, N)
         d_q = tl.dot(d_scores, keys, d_q)
         in_far_band, swap = _distance_map(key, N)
@@ -343,10 +342,11 @@ def backward_keys(
             Kept, TileMax, LogSum, Mean, pair, query, key, first, d_out, values,
             T_PADDED, K_PADDED, scale, dropout_scale, N,
         )  # fmt: skip
-        d_by_key += tl.sum(d_scores, 0)
+        # Rounded as in `backward_queries`, so that the rounding cancels in v_bias's gradient.
+        d_by_key += tl.sum(d_scores.to(tl.float32), 0)
         d_v = tl.dot(tl.trans(weights), d_out, d_v)
         q_content = _load(QContent + own, query, H * D, T, D, WIDTH, N)
-        d_k = tl.dot(tl.trans(d_scores.to(d_out.dtype)), q_content, d_k)
+        d_k = tl.dot(tl.trans(d_scores), q_content, d_k)
 
     in_memory, row, count = _locate(key, PAD, SEGMENT, K)
     own_keys = (lane * count * H + head) * D
