@@ -48,8 +48,15 @@ def refuse_if_unavailable(name: str, device: torch.device, dtype: torch.dtype) -
         raise UserError("model.attention=tiled is for CPUs. Set it to auto.")
 
 
-def choose_attention(trial: Trial, group: Group, previous: str | None = None) -> str:
+def choose_attention(
+    trial: Trial, group: Group, previous: str | None = None, requested: str = "auto"
+) -> str:
     """The same on every rank. `previous`, a resumed run's choice, is kept if it still works."""
+    if requested != "auto":
+        refuse_if_unavailable(requested, group.device, trial.dtype)
+        if requested == "triton":
+            tune_kernel(trial, group)
+        return requested
     if not kernel_applies(group.device, trial.dtype):
         return "tiled" if group.device.type == "cpu" else "sdpa"
     if previous == "sdpa":  # perhaps after a fault that has since been mended

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from txl_dist.attention.choose import Trial, choose_attention, refuse_if_unavailable
+from txl_dist.attention.choose import Trial, choose_attention
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config
 from txl_dist.inference.streams import CHUNK
@@ -16,11 +16,9 @@ from txl_dist.model.precision import DTYPES, resolve_precision
 def inference_attention(config: Config, group: Group) -> str:
     """Call it on all ranks."""
     model, dtype = config.model, _dtype(config, group.device)
-    if model.attention != "auto":
-        refuse_if_unavailable(model.attention, group.device, dtype)
-        return model.attention
     keys = config.resolved_eval().lengths[1] + CHUNK
-    return choose_attention(Trial(1, model.n_head, CHUNK, keys, model.d_head, dtype), group)
+    trial = Trial(1, model.n_head, CHUNK, keys, model.d_head, dtype)
+    return choose_attention(trial, group, requested=model.attention)
 
 
 def frozen_model(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from txl_dist import console
-from txl_dist.attention.choose import Trial, choose_attention, refuse_if_unavailable
+from txl_dist.attention.choose import Trial, choose_attention
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config
 from txl_dist.errors import UserError, one_line
@@ -69,13 +69,10 @@ def training_attention(
 ) -> str:
     """Call it on all ranks."""
     model, train, dtype = config.model, config.train, DTYPES[precision]
-    if model.attention != "auto":
-        refuse_if_unavailable(model.attention, group.device, dtype)
-        return model.attention
-    if config.engine.compile is True and group.device.type == "cpu":
+    if model.attention == "auto" and config.engine.compile is True and group.device.type == "cpu":
         return "sdpa"  # the tiled one's loops depend on its data
     keys = config.compress.cmem_len + train.mem_len + train.tgt_len
     trial = Trial(
         lanes, model.n_head, train.tgt_len, keys, model.d_head, dtype, model.dropatt, True
     )
-    return choose_attention(trial, group, previous)
+    return choose_attention(trial, group, previous, model.attention)
