@@ -21,7 +21,7 @@ demo: install
 	$(BIN)/txl generate runs/demo --prompt 'class ' --tokens 300 --temperature 0.8 --seed 1
 
 study: install
-	launch/study.sh
+	examples/study.sh
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(TESTS)

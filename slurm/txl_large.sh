@@ -18,7 +18,7 @@
 
 set -u
 
-readonly SAVED_AND_LEFT=75
+readonly SAVED_AND_EXITED=75
 readonly KILLED_BY_USR1=$((128 + $(kill -l USR1)))
 readonly KILLED_BY_TERM=$((128 + $(kill -l TERM)))
 
@@ -51,10 +51,10 @@ done
 
 # A signal that came before the ranks could listen has killed them, at no loss.
 if ((status == KILLED_BY_TERM)) || { $time_is_up && ((status == KILLED_BY_USR1)); }; then
-    status=$SAVED_AND_LEFT
+    status=$SAVED_AND_EXITED
 fi
 # The ranks also save on scancel, but by then the job is no longer running.
-if ((status == SAVED_AND_LEFT)) &&
+if ((status == SAVED_AND_EXITED)) &&
     [[ $(squeue --noheader --job="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
     echo "Requeueing job $SLURM_JOB_ID." >&2
     scontrol requeue "$SLURM_JOB_ID"

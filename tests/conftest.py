@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+from txl_dist import console
+
 # Before torch loads: tests run side by side, and exact comparisons need one order of summation.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -52,7 +54,8 @@ def kernel_device(request):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_logging():
+    console.log_to_stderr()
     torch.manual_seed(0)
 
 
@@ -71,10 +74,9 @@ def letters(tmp_path_factory):
 @pytest.fixture(scope="session")
 def corpora():
     """Real text, which cannot be redistributed with the project."""
-    folder = Path(os.environ.get("TXL_TEST_CORPORA", samples.ROOT.parent / "shared" / "corpora"))
-    if not folder.is_dir():
+    if not (folder := os.environ.get("TXL_TEST_CORPORA")):
         pytest.skip("no real corpora here: set TXL_TEST_CORPORA (see docs/contributing.md)")
-    return folder
+    return Path(folder).absolute()
 
 
 @pytest.fixture

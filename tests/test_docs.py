@@ -1,9 +1,10 @@
+import os
 import re
 import shutil
 
 import pytest
 
-from tests.support.ranks import train
+from tests.support.ranks import on_ranks, train
 from tests.support.samples import ROOT
 from txl_dist.config import load_config
 from txl_dist.config.load import FIELDS, presets
@@ -23,15 +24,20 @@ def test_every_key_is_documented_from_the_schema():
     assert page == with_current_tables(page), "run `make docs`"
 
 
+def run_examples(folder, examples):
+    os.chdir(folder)
+    for example in examples:
+        exec(example, {})
+
+
 def test_the_examples_run(txl, letters, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "README.md", tmp_path)
     txl("prepare", "README.md", "--out", "data/readme").ok()
     train(1, ["train.steps=2", f"data.path={letters}", f"run.dir={tmp_path}/runs/demo"]).ok()
-    examples = blocks("python.md", "python")
-    assert len(examples) == 2
-    for example in examples:
-        exec(example, {})
+    examples = blocks("python.md", "python") + blocks("extending.md", "python")
+    assert len(examples) == 4
+    on_ranks(1, run_examples, tmp_path, examples).ok()
     (tmp_path / "example.yaml").write_text(*blocks("config.md", "yaml"))
     assert load_config("example.yaml").optim.lr == 1e-4
 
@@ -43,7 +49,15 @@ def test_links_and_keys_exist(page):
         assert (page.parent / target).exists(), target
     sections = "|".join({key.partition(".")[0] for key in FIELDS})
     mentioned = set(re.findall(rf"[` ]((?:{sections})\.[a-z_0-9]+)[=`]", text))
-    files = {"train.py", "eval.py", "model.pt", "model.safetensors", "eval.key"}
+    files = {
+        "train.py",
+        "eval.py",
+        "model.pt",
+        "model.safetensors",
+        "eval.key",
+        "model.encode",
+        "model.logits",
+    }
     assert mentioned - files <= FIELDS.keys()
 
 

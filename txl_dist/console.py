@@ -1,5 +1,6 @@
-"""Messages and progress, on standard error. In a job with several ranks only one speaks."""
+"""Messages, which go to the `txl_dist` logger; results and progress bars. Only rank 0 prints."""
 
+import logging
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,23 +9,30 @@ from datetime import timedelta
 
 SECONDS_BETWEEN_PLAIN_LINES = 10.0
 
+log = logging.getLogger("txl_dist")
 _muted = False
 
 
-def mute() -> None:
-    global _muted
-    _muted = True
-
-
-def say(message: str, *, even_if_muted: bool = False) -> None:
-    if even_if_muted or not _muted:
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         # A rank whose launcher died has lost its pipes, and must still live to save.
         with suppress(OSError):
-            print(message, file=sys.stderr, flush=True)
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
-def warn(message: str) -> None:
-    say(f"warning: {message}")
+def log_to_stderr() -> None:
+    """Sets up logging for the `txl` command. A Python program sets up its own."""
+    log.handlers = [_StderrHandler()]
+    log.propagate = False
+    log.setLevel(logging.INFO)
+
+
+def mute() -> None:
+    """Drops all output but errors, as every rank but 0 does."""
+    global _muted
+    _muted = True
+    log.setLevel(logging.ERROR)
 
 
 def result(text: str, end: str = "\n") -> None:
@@ -56,7 +64,10 @@ class Progress:
     """Prints a plain line now and then, for log files."""
 
     def __init__(self, label: str, total: int, done: int = 0) -> None:
-        self.label, self.total, self.done, self.note = label, total, done, ""
+        self.label = label
+        self.total = total
+        self.done = done
+        self.note = ""
         self._done_at_start = done
         self._started = self._shown = time.monotonic()
 
@@ -74,7 +85,7 @@ class Progress:
         rate = (self.done - self._done_at_start) / (now - self._started)
         left = timedelta(seconds=round(max(self.total - self.done, 0) / rate))
         parts = [f"{self.label} {self.done:,}/{self.total:,}", self.note, f"{left} left"]
-        say("  ".join(filter(None, parts)))
+        log.info("  ".join(filter(None, parts)))
 
 
 class _Bar(Progress):
@@ -104,7 +115,7 @@ class _Bar(Progress):
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Progress]:
-    if _muted or not sys.stderr.isatty():
+    if not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):
         yield Progress(label, total, done)
         return
     bar = _Bar(label, total, done)

@@ -3,11 +3,11 @@
 import difflib
 from collections.abc import Iterable
 
-EXIT_STOPPED = 75  # EX_TEMPFAIL: the run saved and left, and the same command continues it
+EXIT_STOPPED = 75  # EX_TEMPFAIL: the run saved and exited, and the same command continues it
 
 
 class TxlError(Exception):
-    """A failure whose message names the cause and the mend."""
+    """The base of all errors that txl_dist reports. Its message names the cause and the fix."""
 
     exit_status = 1
 

@@ -1,17 +1,20 @@
-"""Folders that are whole or absent: written aside, checksummed, synced, then renamed.
+"""Reading text, and writing folders atomically: aside, checksummed, synced, then renamed.
 
-Prepared corpora, checkpoints and exported models all take this form. Each holds a
+Prepared corpora, checkpoints and exported models are such folders. Each holds a
 `manifest.json` that names its format and version, and the size and hash of every other file.
 """
 
+import codecs
 import hashlib
+import io
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -19,15 +22,18 @@ from txl_dist.errors import DamagedError, UserError, explain_os_error
 
 MANIFEST = "manifest.json"
 PARTIAL = ".partial-"
+_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
-class Seal(TypedDict):
+class FileDigest(TypedDict):
+    """A file's size and checksum, as a manifest lists them."""
+
     bytes: int
     sha256: str
 
 
 def user_path(path: str | Path) -> Path:
-    """With `~` expanded. Unlike `Path.expanduser`, it takes an unknown `~name` literally."""
+    """The path with `~` expanded. Unlike `Path.expanduser`, it keeps an unknown `~name`."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -52,13 +58,13 @@ def json_digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def seal(path: Path) -> Seal:
-    """Put a finished file on disk and describe it for a manifest."""
+def file_digest(path: Path) -> FileDigest:
+    """Syncs a finished file, and returns its entry for a manifest."""
     sync(path)
     return {"bytes": path.stat().st_size, "sha256": digest(path)}
 
 
-def verify(path: Path, expected: Seal) -> None:
+def verify(path: Path, expected: FileDigest) -> None:
     if not path.is_file():
         raise DamagedError(f"{path} is missing.")
     if (size := path.stat().st_size) != expected["bytes"]:
@@ -108,7 +114,9 @@ class Format:
         path = folder / MANIFEST
         try:
             manifest = json.loads(path.read_bytes())
-            name, version, checksum = manifest["format"], manifest["version"], manifest["sha256"]
+            name = manifest["format"]
+            version = manifest["version"]
+            checksum = manifest["sha256"]
         except FileNotFoundError:
             raise DamagedError(f"{path} is missing.") from None
         except (ValueError, KeyError, TypeError):
@@ -153,7 +161,8 @@ class Format:
         """A folder to fill, which becomes `out` only if the block ends well."""
         out = out.resolve()
         self.check_free(out, overwrite)
-        partial, earlier = partial_name(out), partial_name(out)
+        partial = partial_name(out)
+        earlier = partial_name(out)
         try:
             partial.mkdir(parents=True)
         except OSError as error:
@@ -168,3 +177,38 @@ class Format:
                 earlier.rename(out)
             for leftover in (partial, earlier):
                 shutil.rmtree(leftover, ignore_errors=True)
+
+
+def read_text(path: Path) -> str:
+    """A small UTF-8 file, such as a vocabulary."""
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8. Convert it: --encoding does not apply.") from None
+
+
+def decode(blocks: Iterable[bytes], name: str, encoding: str | None = None) -> Iterator[str]:
+    """A user's text, block by block, without a byte-order mark and with `\\n` line ends."""
+    encoding = encoding or "utf-8"
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    problem = f"{name} is not {encoding} text"
+    fix = "Convert it to UTF-8, or name its --encoding (utf-16, utf-16-le, utf-32, cp1252...)"
+    line = 1
+    for number, block in enumerate(chain(filter(None, blocks), [b""])):
+        if number == 0 and any(block.startswith(m) and _garbles(encoding, m) for m in _BOMS):
+            raise UserError(f"{problem}: its byte-order mark says otherwise. {fix}.")
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeError as error:
+            line += block.count(b"\n", 0, getattr(error, "start", 0))
+            raise UserError(f"{problem}: line {line:,} does not decode. {fix}.") from None
+        if "\0" in text:  # UTF-16 is often valid UTF-8, with NULs between the letters
+            line += text.count("\n", 0, text.index("\0"))
+            raise UserError(f"{problem}: line {line:,} holds a NUL character. {fix}.")
+        if text := text if number else text.removeprefix("\ufeff"):
+            yield text
+        line += text.count("\n")
+
+
+def _garbles(encoding: str, mark: bytes) -> bool:
+    return mark.decode(encoding, "ignore") not in ("", "\ufeff")

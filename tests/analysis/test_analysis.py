@@ -50,7 +50,10 @@ def test_a_context_is_all_that_the_model_reads(context):
     config = Config(eval={"tgt_len": 4, "mem_len": 6, "same_length": True})
     targets = np.array([30, 41, 79])
     losses = recl.losses_given(
-        LanguageModel(model, None, config), ArrayTokens(tokens.numpy()), targets, context
+        LanguageModel(model, None, config),
+        ArrayTokens(tokens.numpy()),
+        targets,
+        context,
     )
     windows = torch.stack([tokens[at - context : at + 1] for at in targets])
     expected = segment_losses(model, windows, 4, 6, same_length=True)[:, -1]

@@ -7,12 +7,12 @@ import torch
 
 from tests.support.ranks import on_ranks
 from txl_dist.attention import IMPLEMENTATIONS, choose
-from txl_dist.attention.choose import Trial, choose_attention
+from txl_dist.attention.choose import AttentionShape, choose_attention
 from txl_dist.cluster.group import Group, join
-from txl_dist.cluster.identity import who_am_i
+from txl_dist.cluster.rank_info import get_rank_info
 
 pytestmark = pytest.mark.kernel
-TRIAL = Trial(1, 2, 20, 50, 16, torch.float16, dropout=0.2, training=True)
+TRIAL = AttentionShape(1, 2, 20, 50, 16, torch.float16, dropout=0.2, training=True)
 real_kernel = IMPLEMENTATIONS["triton"]
 
 
@@ -81,7 +81,7 @@ def test_a_broken_kernel_is_not_used_even_by_a_resumed_run(broken, race, monkeyp
 def choose_while_rank_1_fails():
     choose.kernel_applies, choose._time = lambda *_: True, lambda name, *_: name == "sdpa"
     choose.check_kernel = lambda *_: 1 / (1 - int(os.environ["RANK"]))
-    with join(who_am_i()) as group:
+    with join(get_rank_info()) as group:
         assert choose_attention(TRIAL, group) == "sdpa"
 
 

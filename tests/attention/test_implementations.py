@@ -10,7 +10,7 @@ from tests.support.attention import (
     random_inputs,
 )
 from txl_dist.attention import IMPLEMENTATIONS, tiled
-from txl_dist.attention.plain import plain_attention, unseen
+from txl_dist.attention.plain import attention_mask, plain_attention
 
 shapes = st.tuples(
     st.integers(1, 3),  # lanes
@@ -39,7 +39,7 @@ def test_tiled_dropout_matches_plain_with_the_same_mask(scores_per_tile, monkeyp
     monkeypatch.setattr(tiled, "SCORES_PER_TILE", scores_per_tile)
     tensors, first_key = random_inputs(2, 3, 131, 45, 8)
     keep = dropout_mask(tiled.tiled_attention, tensors, first_key, 0.25)
-    visible = ~unseen(first_key, 176).expand_as(keep)
+    visible = ~attention_mask(first_key, 176).expand_as(keep)
     assert keep[visible].float().mean() == pytest.approx(0.75, abs=0.01)
 
     actual = output_and_gradients(tiled.tiled_attention, tensors, first_key, 0.25)

@@ -20,7 +20,7 @@ from txl_dist.attention.fused import configs
 from txl_dist.attention.fused.configs import KernelConfig, Variant
 from txl_dist.attention.fused.launch import Launch
 from txl_dist.attention.fused.search import CANDIDATES
-from txl_dist.attention.plain import plain_attention, unseen
+from txl_dist.attention.plain import attention_mask, plain_attention
 from txl_dist.config import EvalConfig
 from txl_dist.inference.streams.cached import CachedStream
 
@@ -149,7 +149,7 @@ def test_the_dropout_mask_is_exactly_lane_masks(rate):
     first_key *= 0
     seeds = lane_seeds(2)
     keep = dropout_mask(partial(split_attention, memory=37, seeds=seeds), tensors, first_key, rate)
-    assert torch.equal(keep, lane_mask(seeds, keep.shape, rate) & ~unseen(first_key, 57))
+    assert torch.equal(keep, lane_mask(seeds, keep.shape, rate) & ~attention_mask(first_key, 57))
 
 
 def test_without_seeds_each_lane_draws_its_own():

@@ -12,15 +12,15 @@ import torch
 from tests.support.ranks import on_ranks
 from txl_dist import files
 from txl_dist.attention import choose
-from txl_dist.attention.choose import Trial, choose_attention, tune_kernel
+from txl_dist.attention.choose import AttentionShape, choose_attention, tune_kernel
 from txl_dist.attention.fused import configs, search
 from txl_dist.attention.fused.configs import KernelConfig, Shape, Variant
 from txl_dist.attention.fused.launch import sample_launches
 from txl_dist.attention.fused.resources import Resources, resources
 from txl_dist.cluster.group import Group, join
-from txl_dist.cluster.identity import who_am_i
+from txl_dist.cluster.rank_info import get_rank_info
 
-TRIAL = Trial(1, 2, 20, 50, 16, torch.float16, dropout=0.2, training=True)
+TRIAL = AttentionShape(1, 2, 20, 50, 16, torch.float16, dropout=0.2, training=True)
 VARIANT = Variant(16, torch.float16, dropout=True, training=True)
 KERNELS = ("forward", "backward_queries", "backward_keys")
 FASTEST = (KernelConfig(32, 2, 1), KernelConfig(32, 4, 2), KernelConfig(32, 2, 2))
@@ -219,7 +219,7 @@ def tune_on_ranks_that_differ():
         os.environ["XDG_CACHE_HOME"] += "/other-host"
         gpu.seconds["forward", FASTEST[0]] = 5
         gpu.needs["backward_keys", FASTEST[2]] = RuntimeError("only on rank 1")
-    with join(who_am_i()) as group:
+    with join(get_rank_info()) as group:
         for searches in (True, False):
             gpu.timed.clear()
             tune_kernel(TRIAL, group)
@@ -234,7 +234,9 @@ def test_all_ranks_end_with_the_choice_that_suits_the_slowest():
 @pytest.mark.gpu
 def test_a_real_search_finds_a_correct_kernel_without_spills(capsys):
     group = Group()
-    tune_kernel(Trial(2, 8, 150, 300, 64, torch.float16, dropout=0.1, training=True), group)
+    tune_kernel(
+        AttentionShape(2, 8, 150, 300, 64, torch.float16, dropout=0.1, training=True), group
+    )
     assert "warning" not in capsys.readouterr().err and len(cache_files()) == 1
     [(variant, chosen)] = configs.tuned.items()
     capability, _ = search._gpu_limits(group.device)

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from tests.support.ranks import on_ranks
-from txl_dist.bench import ours
-from txl_dist.bench.activations import activation_bytes
-from txl_dist.bench.suites import Bench
+from txl_dist.bench import workloads
+from txl_dist.bench.throughput import Bench
+from txl_dist.bench.workloads import activation_bytes
 from txl_dist.cli import main
 from txl_dist.cluster.group import Group
 from txl_dist.config import load_config
-from txl_dist.train.meter import published_peak
+from txl_dist.train.metrics.throughput import published_peak
 
 TINY = ["model.d_model=16", "model.d_head=4", "model.d_inner=16", "model.n_layer=1"]
 
@@ -29,7 +29,7 @@ def test_training_beside_the_peer(txl):
 @pytest.mark.parametrize(("task", "tokens"), [("evaluate", 1024), ("generate", 1), ("slide", 1)])
 def test_inference_workloads(task, tokens):
     config = load_config("enwik8_12l", [*TINY, "eval.mem_len=50"])
-    workload = getattr(ours, task)(config, Group())
+    workload = getattr(workloads, task)(config, Group())
     workload.step()
     assert workload.tokens == tokens
 
@@ -67,10 +67,8 @@ def test_host_costs_by_phase_show_no_read_between_logged_steps(words):
 
 
 def test_a_gpu_has_an_eager_and_a_compiled_baseline():
-    entrants = Bench(torch.device("cuda"), "python", 1, 1).contestants(
-        "train", load_config("lm1b_24l")
-    )
-    settings = [(one.config.model.attention, one.config.engine.compile) for one in entrants[1:]]
+    cases = Bench(torch.device("cuda"), "python", 1, 1).cases("train", load_config("lm1b_24l"))
+    settings = [(one.config.model.attention, one.config.engine.compile) for one in cases[1:]]
     assert settings == [("plain", False), ("plain", True), ("auto", "auto")]
 
 

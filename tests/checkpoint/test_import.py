@@ -12,7 +12,7 @@ import txl_dist
 from tests.support.ranks import command, train
 from tests.support.reference import CASES, FOLDER, Case
 from tests.support.samples import ROOT, logged
-from txl_dist.bench.peer_environment import peer_python
+from txl_dist.bench.baselines import peer_python
 
 HUGGING_FACE = {
     "tied": {},

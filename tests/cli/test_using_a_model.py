@@ -17,7 +17,7 @@ from tests.support.samples import logged, saved_weights, tiny_run
 from txl_dist.checkpoint.export import write_model
 from txl_dist.checkpoint.store import open_model
 from txl_dist.cli import main
-from txl_dist.data.tokenizers import ByteTokenizer
+from txl_dist.data.tokenizers.basic import ByteTokenizer
 
 TEXT = "w1 w0 never-seen\n\nw3 w0 w1 w2 w0"
 
@@ -161,7 +161,7 @@ def test_generate_follows_its_seed_and_the_api(run, txl, tmp_path):
     assert first == txl_dist.load(run).generate("w1 w0", 30, txl_dist.Sampling(seed=1))
     assert first != sample("--prompt", "w1 w0", "--seed", 2)
     assert sample("--greedy") == sample("--top-k", 1) == sample("--temperature", 0)
-    (tmp_path / "prompt").write_text("w1 w0\r\n", "utf-16")
+    (tmp_path / "prompt").write_text("w1 w0\r\n", "utf-8-sig")
     from_file = sample("--prompt-file", tmp_path / "prompt", "--seed", 1)
     assert from_file == sample("--prompt", "w1 w0\n", "--seed", 1)
     assert len({row["text"] for row in json_lines(sample("--samples", 3, "--json"))}) == 3

@@ -22,7 +22,7 @@ from tests.support.ranks import (
 from tests.support.samples import ROOT, assert_same_run, logged, tiny_run
 from txl_dist.checkpoint.store import open_model
 from txl_dist.cluster.group import join
-from txl_dist.cluster.identity import Identity, discover, who_am_i
+from txl_dist.cluster.rank_info import RankInfo, discover, get_rank_info
 from txl_dist.errors import UserError
 
 SCRIPT = ROOT / "launch" / "train.py"
@@ -103,7 +103,7 @@ def print_tritons_cache():
     for inherited in ("TRITON_CACHE_DIR", "TRITON_HOME"):
         os.environ.pop(inherited, None)
     socket.gethostname = lambda: f"node-{os.environ['RANK']}"
-    with join(who_am_i()):
+    with join(get_rank_info()):
         os.write(1, f"{knobs.cache.dir}\n".encode())
 
 
@@ -112,15 +112,15 @@ def test_hosts_compile_kernels_apart():
 
 
 def test_a_batch_script_without_srun_is_one_process():
-    assert discover({"SLURM_NTASKS": "32", "SLURM_PROCID": "0", "SLURM_JOB_ID": "7"}) == Identity()
+    assert discover({"SLURM_NTASKS": "32", "SLURM_PROCID": "0", "SLURM_JOB_ID": "7"}) == RankInfo()
 
 
 def test_the_innermost_launcher_decides():
     srun = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3", "SLURM_LOCALID": "3", "PMI_SIZE": "4"}
     srun |= {"SLURM_STEP_NUM_NODES": "1", "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0"}
     torchrun = {"RANK": "9", "WORLD_SIZE": "16", "MASTER_ADDR": "first", "MASTER_PORT": "5"}
-    assert discover(srun) == Identity("srun", 3, 4, 3, "127.0.0.1", 20112)
-    assert discover(srun | torchrun) == Identity("env", 9, 16, 0, "first", 5)
+    assert discover(srun) == RankInfo("srun", 3, 4, 3, "127.0.0.1", 20112)
+    assert discover(srun | torchrun) == RankInfo("env", 9, 16, 0, "first", 5)
 
 
 def test_an_incomplete_environment_is_explained():

@@ -18,10 +18,12 @@ import webdataset
 
 from tests.support.ranks import wait_until
 from tests.support.samples import prose
-from txl_dist.data import archives, json_records, parallel, sources, tokenize
-from txl_dist.data import tokenizers as own_tokenizers
 from txl_dist.data.corpus import Corpus
-from txl_dist.data.subwords import SubwordTokenizer
+from txl_dist.data.prepare import parallel, tokenize
+from txl_dist.data.sources import archives, jsonl
+from txl_dist.data.sources.documents import Sources
+from txl_dist.data.tokenizers import base as own_tokenizers
+from txl_dist.data.tokenizers.bpe import SubwordTokenizer
 
 TEXT = "Ça va, naïve café?\n\n日本語 の 文\nЖДИ 😀 שלום\n" * 12
 
@@ -46,10 +48,7 @@ FORMS = {
     "bom.txt": TEXT.encode("utf-8-sig"),
     "crlf.txt": TEXT.replace("\n", "\r\n").encode(),
     "cr.txt": TEXT.replace("\n", "\r").encode(),
-    "notepad.txt": TEXT.replace("\n", "\r\n").encode("utf-16"),
-    "big-endian.txt": ("\ufeff" + TEXT).encode("utf-16-be"),
-    "wide.txt": TEXT.encode("utf-32"),
-    "a.txt.gz": gzip.compress(TEXT.encode("utf-16")),
+    "a.txt.gz": gzip.compress(TEXT.encode("utf-8-sig")),
     "a.BZ2": bz2.compress(TEXT.encode()),
     "a.xz": lzma.compress(TEXT.encode()),
     "a.zip": zipped(**{"../../a.txt": TEXT, "__MACOSX/._a.txt": b"\0"}),
@@ -99,40 +98,42 @@ def test_every_form_gives_the_clean_files_tokens(tokenizer, prepare, tmp_path, m
         path = write(tmp_path / name, content)
         corpus = prepare(path, "--tokenizer", tokenizer, "--valid", path)
         assert corpus.fingerprint == expected.fingerprint, name
-        scored = tokenize.tokenize_sources(sources.Sources([path]), corpus.tokenizer)
+        scored = tokenize.tokenize_sources(Sources([path]), corpus.tokenizer)
         assert corpus.tokenizer.decode(scored.read(0, len(scored)).tolist()).decode() == TEXT
     assert {path.name for path in tmp_path.iterdir()} == {"clean.txt", "out", *forms}
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "shift-jis", "utf-16-le", "utf-32-be"])
+@pytest.mark.parametrize("encoding", ["cp1252", "shift-jis", "utf-16", "utf-16-le", "utf-32"])
 def test_another_encoding_is_refused_until_it_is_named(encoding, prepare, txl, tmp_path):
     text = (
         "plain\nある日の暮方の事である。\n" if encoding == "shift-jis" else "plain\nété à Noël\n"
     ) * 40
     path = write(tmp_path / "text", text.encode(encoding))
     options = [path, "--tokenizer", "char", "--valid", path]
-    txl("prepare", *options, "--out", tmp_path / "out").refused(path, "line", "--encoding")
+    txl("prepare", *options, "--out", tmp_path / "out").refused(path, "--encoding")
     assert training_text(prepare(*options, "--encoding", encoding)) == text
 
 
 @pytest.mark.parametrize(
     "name", ["candide-utf-16le", "candide-utf-32be", "candide-windows-1252", "rashomon-shift-jis"]
 )
-def test_real_files_match_their_twins_with_the_encoding_suggested(
+def test_real_files_match_their_twins_once_the_encoding_is_named(
     name, corpora, prepare, txl, tmp_path
 ):
-    path, twin = (corpora / "encodings" / f"{n}.txt" for n in (name, name.split("-")[0] + "-utf-8"))
-    refusal = txl("prepare", path, "--tokenizer", "char", "--out", tmp_path / "out").refused(path)
-    suggested = refusal.err.partition("Try --encoding ")[2].partition(",")[0]
+    book, _, encoding = name.partition("-")
+    path, twin = (corpora / "encodings" / f"{n}.txt" for n in (name, f"{book}-utf-8"))
+    txl("prepare", path, "--tokenizer", "char", "--out", tmp_path / "out").refused(
+        path, "--encoding"
+    )
     expected = prepare(twin, "--tokenizer", "char").fingerprint
-    assert prepare(path, "--tokenizer", "char", "--encoding", suggested).fingerprint == expected
+    assert prepare(path, "--tokenizer", "char", "--encoding", encoding).fingerprint == expected
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-8"])
-def test_bytes_are_kept_with_a_warning_if_they_look_like_utf16(encoding, txl, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8"])
+def test_bytes_are_kept_with_a_warning_if_they_are_utf16(encoding, txl, tmp_path):
     path = write(tmp_path / "text", ("some\r\ntext" * 9).encode(encoding))
     outcome = txl("prepare", path, "--valid", path, "--out", tmp_path / "out").ok()
-    assert ("looks like UTF-16" in outcome.err) == (encoding != "utf-8")
+    assert ("UTF-16" in outcome.err) == (encoding != "utf-8")
     split = Corpus(tmp_path / "out").split("train")
     assert bytes(split.read(0, len(split)).tolist()) == path.read_bytes()
 
@@ -163,8 +164,9 @@ def test_json_lines_and_webdataset_shards(prepare, tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"body": "b"}', "line 2 has no text in a field 'text'"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not one valid JSON"),
         ("a.jsonl", b'{"text": "\\ud800"}', "line 1"),
-        ("a.jsonl", b'{"text": "a stray \\u0000 in it"}', "NUL character. Remove it"),
-        ("b.txt", b"a stray \0 in it", "NUL character. Remove it"),
+        ("a.jsonl", b'{"text": "a stray \\u0000 in it"}', "NUL character"),
+        ("b.txt", b"one\na stray \0 in it", "line 2 holds a NUL character"),
+        ("b.txt", b"one\ntwo\ncaf\xe9 au lait", "line 3 does not decode"),
         ("a.jsonl", b" " * 5000, "a line of over"),
         ("a.gz", gzip.compress(TEXT.encode())[:-9], "cannot be read"),
         ("a.zip", zipped(a=TEXT)[:-9], "cannot be read"),
@@ -182,7 +184,7 @@ def test_json_lines_and_webdataset_shards(prepare, tmp_path):
 )
 def test_bad_sources(name, content, mention, txl, tmp_path, monkeypatch):
     monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 20_000)
-    monkeypatch.setattr(json_records, "LONGEST_RECORD", 1000)
+    monkeypatch.setattr(jsonl, "LONGEST_RECORD", 1000)
     monkeypatch.setattr(own_tokenizers, "LONGEST_WORD", 1000 if name == "a.txt" else 10**7)
     path = write(tmp_path / name, content)
     txl("prepare", path, "--tokenizer", "word", "--out", tmp_path / "out").refused(path, mention)
@@ -295,15 +297,15 @@ def test_a_tar_that_is_cut_or_damaged_anywhere_is_refused(txl, tmp_path):
         )
 
 
-def test_an_encoding_is_not_forced_on_utf8_or_on_bytes(txl, tmp_path):
+def test_an_encoding_is_not_forced_on_a_file_with_another_mark_or_on_bytes(txl, tmp_path):
     options = [
-        write(tmp_path / "a", "café " * 9),
+        write(tmp_path / "a", "\ufeffcafé " * 9),
         "--encoding",
         "cp1252",
         "--out",
         tmp_path / "out",
     ]
-    txl("prepare", *options, "--tokenizer", "word").refused("is UTF-8")
+    txl("prepare", *options, "--tokenizer", "word").refused("byte-order mark", "--encoding")
     txl("prepare", *options).refused("Bytes are kept")
 
 

@@ -7,17 +7,18 @@ import webdataset
 
 from txl_dist import files
 from txl_dist.config import DataConfig
-from txl_dist.data import archives, prepare
 from txl_dist.data import corpus as corpus_module
 from txl_dist.data.corpus import CORPUS, Corpus
 from txl_dist.data.locate import open_corpus
+from txl_dist.data.prepare import pipeline
+from txl_dist.data.sources import archives
 from txl_dist.errors import DamagedError, UserError
 
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(prepare, "CHUNK_TOKENS", 50)
-    monkeypatch.setattr(prepare, "CHUNKS_PER_SHARD", 3)
+    monkeypatch.setattr(pipeline, "CHUNK_TOKENS", 50)
+    monkeypatch.setattr(pipeline, "CHUNKS_PER_SHARD", 3)
     monkeypatch.setattr(archives, "BLOCK_BYTES", 16)
 
 
@@ -135,7 +136,7 @@ def test_an_interrupted_overwrite_keeps_the_earlier_corpus(txl, tmp_path, monkey
 
 
 @pytest.mark.parametrize(
-    ("content", "mention"), [(None, "no file"), (b"", "too few"), (b"caf\xe9 au lait", "byte 3")]
+    ("content", "mention"), [(None, "no file"), (b"", "too few"), (b"caf\xe9 au lait", "line 1")]
 )
 def test_a_bad_source_leaves_nothing_behind(txl, tmp_path, content, mention):
     if content is not None:

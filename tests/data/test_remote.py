@@ -5,17 +5,17 @@ from tests.support import samples
 from tests.support.ranks import train, wait_until
 from tests.support.samples import assert_same_run, tiny_run
 from txl_dist.config import DataConfig
-from txl_dist.data import prepare
 from txl_dist.data.corpus import Corpus
 from txl_dist.data.locate import open_corpus
+from txl_dist.data.prepare import pipeline
 from txl_dist.errors import DamagedError, UserError
 
 
 @pytest.fixture
 def local(site, tmp_path, monkeypatch):
     """A corpus of 40 shards of 240 tokens, also served."""
-    monkeypatch.setattr(prepare, "CHUNK_TOKENS", 30)
-    monkeypatch.setattr(prepare, "CHUNKS_PER_SHARD", 8)
+    monkeypatch.setattr(pipeline, "CHUNK_TOKENS", 30)
+    monkeypatch.setattr(pipeline, "CHUNKS_PER_SHARD", 8)
     folder = samples.prepared(tmp_path, "word")
     site.files |= {f"c/{path.name}": path.read_bytes() for path in folder.iterdir()}
     return Corpus(folder)

@@ -3,9 +3,9 @@ import torch
 
 from tests.support.samples import segment_losses, tiny_model
 from txl_dist.config import EvalConfig
-from txl_dist.data.tokenizers import ByteTokenizer, WordTokenizer
+from txl_dist.data.tokenizers.basic import ByteTokenizer, WordTokenizer
 from txl_dist.errors import UserError
-from txl_dist.inference.generate import Sampling, Speller, generate
+from txl_dist.inference.generate import Detokenizer, Sampling, generate
 
 
 @pytest.mark.parametrize("prompt_length", [1, 6, 53])
@@ -56,11 +56,15 @@ def test_bad_sampling_is_refused(bad):
 
 
 def test_a_character_is_held_back_until_it_is_whole():
-    speller = Speller(ByteTokenizer(), after=0)
-    assert [speller.add(byte) for byte in "é€".encode()] == ["", "é", "", "", "€"]
-    assert [speller.add(0xFF), speller.add(0xE2), speller.finish()] == ["\ufffd", "", "\ufffd"]
+    detokenizer = Detokenizer(ByteTokenizer(), after=0)
+    assert [detokenizer.add(byte) for byte in "é€".encode()] == ["", "é", "", "", "€"]
+    assert [detokenizer.add(0xFF), detokenizer.add(0xE2), detokenizer.finish()] == [
+        "\ufffd",
+        "",
+        "\ufffd",
+    ]
 
 
 def test_words_are_spelt_with_spaces_and_line_ends():
-    speller = Speller(WordTokenizer(["<eos>", "<unk>", "a"]), after=2)
-    assert "".join(map(speller.add, [2, 0, 1, 2])) == " a\n<unk> a"
+    detokenizer = Detokenizer(WordTokenizer(["<eos>", "<unk>", "a"]), after=2)
+    assert "".join(map(detokenizer.add, [2, 0, 1, 2])) == " a\n<unk> a"

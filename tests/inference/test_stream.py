@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support.ranks import on_ranks
 from tests.support.samples import segment_losses, tiny_model
 from txl_dist.cluster.group import join
-from txl_dist.cluster.identity import who_am_i
+from txl_dist.cluster.rank_info import get_rank_info
 from txl_dist.config import EvalConfig
 from txl_dist.data.corpus import ArrayTokens
 from txl_dist.inference.evaluate import evaluate
@@ -80,7 +80,7 @@ def test_every_token_after_the_first_is_scored_once_whatever_the_lanes(settings,
 
 
 def score_on_ranks():
-    with join(who_am_i()) as group:
+    with join(get_rank_info()) as group:
         torch.manual_seed(0)
         model = tiny_model()
         for length, lanes in [(2, 4), (30, 1), (101, 2), (333, 7)]:

@@ -15,7 +15,8 @@ ENCODINGS = ["relative", "shaw", "vaswani", "al_rfou"]
 def test_shaws_scores_are_the_formula():
     layer, rows = tiny_model(positions="shaw", max_distance=3).layers[0], torch.randn(1, 9, 16)
     layer.bias.data.normal_()
-    h, keys = layer.gather(rows[:, 4:], rows[:, :4], torch.empty(9, 16), torch.zeros(1, 5).long())
+    h, first_key = rows[:, 4:], torch.zeros(1, 5).long()
+    operands = layer.operands(h, rows[:, :4], torch.empty(9, 16), first_key, None)
     q, scores = layer.project_queries(h)[0], torch.full((2, 5, 9), -torch.inf)
     k, _ = layer.project_rows(rows)
     for i in range(5):
@@ -23,17 +24,16 @@ def test_shaws_scores_are_the_formula():
             distance = min(4 + i - j, 3)
             products = q[:, i] * (k[0, :, j] + layer.by_distance[:, distance])
             scores[:, i, j] = (products.sum(-1) + layer.bias[:, distance, 0]) / 7**0.5
-    torch.testing.assert_close(probabilities(*layer.operands(h, keys, None))[0], scores.softmax(-1))
+    torch.testing.assert_close(probabilities(*operands)[0], scores.softmax(-1))
 
 
 def test_al_rfous_positions_count_down_at_every_layer():
     for layer in tiny_model(positions="al_rfou", max_distance=4).layers:
-        h, keys = layer.gather(
-            torch.zeros(1, 3, 16), torch.zeros(1, 4, 16), torch.empty(7, 16), None
-        )
+        inputs = (torch.zeros(1, 3, 16), torch.zeros(1, 4, 16), torch.empty(7, 16))
+        h, _ = layer.add_positions(*inputs)
         torch.testing.assert_close(h[0], layer.learnt[[2, 1, 0]])
         torch.testing.assert_close(
-            layer.operands(h, keys, None).k,
+            layer.operands(*inputs, None, None).k,
             layer.project_rows(layer.learnt[None, [4, 4, 4, 3, 2, 1, 0]])[0],
         )
 

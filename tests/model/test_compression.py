@@ -67,7 +67,7 @@ def literal_run(model, tokens, tgt_len, mem_len):
             before = torch.cat([compressed[i], memory[i]])
             table = relative_positions(len(before) + tgt_len, 16, None, tokens.device)
             inputs = (h[None], before[None], table, torch.zeros(1, tgt_len, dtype=torch.long))
-            usage = probabilities(*layer.operands(*layer.gather(*inputs), model.u_and_v))
+            usage = probabilities(*layer.operands(*inputs, model.u_and_v))
             usage = usage.mean((0, 1, 2))[len(compressed[i]) :]
 
             rows = torch.cat([memory[i], h])

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.ranks import on_ranks, train
 from tests.support.samples import ROOT, tiny_run
-from txl_dist.bench.activations import activation_bytes
+from txl_dist.bench.workloads import activation_bytes
 from txl_dist.checkpoint.store import open_model
 from txl_dist.cli import main
 from txl_dist.config import load_config

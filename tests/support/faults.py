@@ -7,7 +7,7 @@ import time
 import torch
 
 from txl_dist.train import trainer
-from txl_dist.train.engines import base
+from txl_dist.train.task import Task
 
 
 def allow_fp16():
@@ -25,26 +25,26 @@ def slow_steps(seconds=0.05):
 def signal_at(number):
     step = trainer.Trainer.train_step
 
-    def interrupted(self, batches):
+    def interrupted(self, flags):
         if self.state.step + 1 == number:
             signal.raise_signal(signal.SIGTERM)
-        return step(self, batches)
+        return step(self, flags)
 
     trainer.Trainer.train_step = interrupted
 
 
-def poison(steps, rank=1):
+def poison(steps, rank=1, task=Task):
     """On one rank, at these steps, the first lane's activations become NaN."""
     allow_fp16()
-    step, forward, now = trainer.Trainer.train_step, base.Objective.forward, [0]
+    step, forward, now = trainer.Trainer.train_step, task.losses, [0]
 
-    def counted(self, batches):
+    def counted(self, flags):
         now[0] = self.state.step + 1
-        return step(self, batches)
+        return step(self, flags)
 
-    def poisoned(self, batch, memory):
+    def poisoned(self, model, batch, memory, **options):
         if now[0] in steps and os.environ["RANK"] == str(rank):
             memory.rows[0][0] = torch.nan
-        return forward(self, batch, memory)
+        return forward(self, model, batch, memory, **options)
 
-    trainer.Trainer.train_step, base.Objective.forward = counted, poisoned
+    trainer.Trainer.train_step, task.losses = counted, poisoned

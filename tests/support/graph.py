@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from txl_dist.bench.host import reads_from_device
-from txl_dist.train import plan, replay
+from txl_dist.train import replay, setup
 
 
 def tensors_in(tree):
@@ -77,4 +77,4 @@ class RecordedGraph(TorchDispatchMode):
 def use_graphs(kind=RecordedGraph):
     """A patch for `ranks.Job`."""
     replay.CudaGraph = kind
-    plan.should_use_cuda_graphs = lambda *arguments: True
+    setup.should_use_cuda_graphs = lambda *arguments: True

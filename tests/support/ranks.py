@@ -14,7 +14,7 @@ from pathlib import Path
 
 from txl_dist.cli import main
 
-TIMEOUT_S = 240
+TIMEOUT_S = 480  # only for hangs: a cold compiler on a busy machine takes minutes
 
 # CUDA does not survive a fork.
 _context = multiprocessing.get_context("spawn" if "TXL_TEST_GPU" in os.environ else "forkserver")

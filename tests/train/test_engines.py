@@ -13,15 +13,16 @@ from tests.support.ranks import on_ranks, train
 from tests.support.reference import Case
 from tests.support.samples import logged, saved_weights, tiny_model, tiny_run
 from txl_dist.cluster.group import join
-from txl_dist.cluster.identity import who_am_i
-from txl_dist.config import EngineConfig, OptimConfig, load_config
+from txl_dist.cluster.rank_info import get_rank_info
+from txl_dist.config import Config, EngineConfig, OptimConfig, load_config
 from txl_dist.data.corpus import Corpus
 from txl_dist.data.lanes import Lanes, derive_seed
 from txl_dist.model import TransformerXL
-from txl_dist.model.seeds import DropoutSeeds
+from txl_dist.model.regularisers import DropoutSeeds
 from txl_dist.train.engines import create_engine, guard
-from txl_dist.train.engines.base import EngineSetup, MicroBatch
-from txl_dist.train.schedule import learning_rate
+from txl_dist.train.engines.base import EngineSetup
+from txl_dist.train.optim.schedule import learning_rate
+from txl_dist.train.task import Task
 
 # By default ZeRO 3 keeps a model this small whole, which would hide its faults.
 SHARD_EVERYTHING = {
@@ -184,13 +185,18 @@ def test_the_loss_scale_moves_as_deepspeeds_does(monkeypatch):
     monkeypatch.setattr(guard, "LOSS_SCALE_WINDOW", 3)
     theirs = DynamicLossScaler(2**16, 3, 1, 1, False, raise_error_at_min_scale=False)
     ours = guard.UpdateGuard(0.25, True, torch.device("cpu"))
-    adam = torch.optim.Adam([torch.zeros(1)])
+    ours.attach(torch.optim.Adam([torch.zeros(1)]))
     overflows = [True] * 20 + (torch.rand(200) < 0.15).tolist()
     for overflow in overflows:
-        ours.count(ours.prepare(adam, torch.tensor(torch.inf if overflow else 1.0)))
+        ours.count(ours.prepare(torch.tensor(torch.inf if overflow else 1.0)))
         theirs.update_scale(overflow)
         assert ours.read().loss_scale == theirs.cur_scale
     assert ours.read().skipped == sum(overflows) and ours.read().loss_scale > 1
+
+
+def on(ids, memory):
+    batch = {"tokens": ids[:, :-1], "targets": ids[:, 1:]}
+    return partial(Task(Config()).losses, batch=batch, memory=memory)
 
 
 def note_the_order_of_work():
@@ -204,14 +210,12 @@ def note_the_order_of_work():
                 events.append("backward")
             return op(*args, **(kwargs or {}))
 
-    with join(who_am_i()) as group:
+    with join(get_rank_info()) as group:
         config = EngineConfig(reduce_dtype="auto")
         setup = EngineSetup(config, OptimConfig(), group.device, "bf16", 1, 1)
         engine = create_engine(tiny_model(n_layer=3), setup)
         with Noting():
-            engine.accumulate(
-                MicroBatch.of(torch.ones(1, 5).long()), engine.model.empty_memory(1, 4)
-            )
+            engine.accumulate(on(torch.ones(1, 5).long(), engine.model.empty_memory(1, 4)))
         engine.step(0.0)
     reduce = "reduce torch.bfloat16"
     assert events == ["backward", "backward", reduce] * 3 + [reduce]
@@ -224,13 +228,13 @@ def test_each_block_is_reduced_in_16_bits_before_the_next_ones_backward_pass():
 def follow_the_reference_curve():
     case = Case.named("adaptive_tied_projections")
     tgt_len, mem_len = case.lengths
-    with join(who_am_i()) as group:
+    with join(get_rank_info()) as group:
         setup = EngineSetup(EngineConfig(zero_stage=2), OptimConfig(), group.device, "fp32", 2, 1)
         engine = create_engine(case.model(), setup)
         memory = engine.model.empty_memory(2, mem_len)
         own = case.tensors["train_tokens"].long().chunk(2)[group.rank]
         for step, segment in enumerate(own.unfold(1, tgt_len + 1, tgt_len).unbind(1)):
-            losses, memory = engine.accumulate(MicroBatch.of(segment), memory)
+            losses, memory = engine.accumulate(on(segment, memory))
             norm, mean = engine.step(3e-3), sum(group.gather(losses["loss"].item())) / 2
             assert mean == pytest.approx(case.tensors["train_loss"][step].item(), abs=1e-4)
             assert norm == pytest.approx(case.tensors["train_grad_norm"][step].item(), abs=1e-4)

@@ -13,16 +13,16 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from tests.support.ranks import train
 from tests.support.samples import logged, tiny_model, tiny_run
-from txl_dist.bench.activations import activation_bytes
+from txl_dist.bench.workloads import activation_bytes
 from txl_dist.cluster.group import Group
 from txl_dist.config import EvalConfig, load_config
 from txl_dist.errors import UserError
 from txl_dist.inference.streams.cached import CachedStream
 from txl_dist.inference.streams.decoder import Decoder
 from txl_dist.model import adaptive
-from txl_dist.model.seeds import DropoutSeeds
+from txl_dist.model.regularisers import DropoutSeeds
 from txl_dist.train.engines.flat import FlatModel
-from txl_dist.train.fast_paths import should_compile
+from txl_dist.train.setup import should_compile
 
 
 @pytest.mark.parametrize(("attention", "n_layer"), [("sdpa", 8), ("triton", 2)])

@@ -21,7 +21,7 @@ from tests.support.ranks import (
 )
 from tests.support.samples import assert_same_run, logged, saved_weights, tiny_run
 from txl_dist.checkpoint.store import open_model
-from txl_dist.data import prepare
+from txl_dist.data.prepare import pipeline
 from txl_dist.inference.streams import Stream
 from txl_dist.train.trainer import Trainer
 
@@ -29,7 +29,7 @@ ENDLESS = ["train.steps=1000000", "checkpoint.every=0"]
 
 
 @pytest.mark.parametrize(("name", "rank"), [("SIGTERM", 1), ("SIGINT", 0), ("SIGUSR1", 1)])
-def test_a_signal_to_one_rank_makes_all_save_and_leave(name, rank, words, tmp_path):
+def test_a_signal_to_one_rank_makes_all_save_and_exit(name, rank, words, tmp_path):
     with start_training(2, tiny_run(words, tmp_path, *ENDLESS)) as job:
         wait_for_step(tmp_path, 2)
         job.signal(rank, getattr(signal, name))
@@ -41,8 +41,8 @@ def test_a_signal_to_one_rank_makes_all_save_and_leave(name, rank, words, tmp_pa
 def fail_in_step(number, signalled):
     step = Trainer.train_step
 
-    def failing(self, batches):
-        note = step(self, batches)
+    def failing(self, flags):
+        note = step(self, flags)
         if self.state.step == number:
             if signalled:
                 signal.raise_signal(signal.SIGTERM)
@@ -100,7 +100,7 @@ def rank_1_dies_while_connecting():
 def test_a_rank_that_dies_while_connecting_leaves_none_waiting(words, tmp_path):
     arguments = tiny_run(words, tmp_path, "run.timeout_s=5")
     with start_training(2, arguments, rank_1_dies_while_connecting) as job:
-        job.wait([0]).refused("could not meet", status=1)
+        job.wait([0]).refused("could not connect", status=1)
 
 
 def test_a_second_job_is_refused_until_the_first_is_killed(words, tmp_path):
@@ -150,7 +150,7 @@ def test_a_run_that_keeps_diverging_stops_and_keeps_its_last_good_checkpoint(wor
 
 
 @pytest.mark.parametrize("stage", [0, 1, 3])
-def test_a_save_of_spoilt_weights_displaces_no_good_checkpoint(stage, words, tmp_path):
+def test_a_save_of_corrupt_weights_displaces_no_good_checkpoint(stage, words, tmp_path):
     settings = ["train.max_skipped_steps=3", "checkpoint.every=1", "checkpoint.keep=1"]
     arguments = tiny_run(words, tmp_path, *settings, f"engine.zero_stage={stage}")
     train(1, [*arguments, "train.stop_at=4"]).ok()
@@ -197,7 +197,7 @@ def test_a_full_disk(free_bytes, words, tmp_path):
 
 
 def test_a_damaged_shard_stops_all_ranks_after_a_save(tmp_path, monkeypatch):
-    monkeypatch.setattr(prepare, "CHUNK_TOKENS", 20)
+    monkeypatch.setattr(pipeline, "CHUNK_TOKENS", 20)
     corpus = samples.prepared(tmp_path, "word")
     arguments = tiny_run(corpus, tmp_path / "run", *ENDLESS)
     train(2, [*arguments, "train.stop_at=1"]).ok()

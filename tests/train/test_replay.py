@@ -14,7 +14,7 @@ from txl_dist.checkpoint.store import open_model
 from txl_dist.config import load_config
 from txl_dist.errors import UserError
 from txl_dist.train import step
-from txl_dist.train.fast_paths import should_use_cuda_graphs
+from txl_dist.train.setup import Components, should_use_cuda_graphs
 
 AS_ON_A_GPU = ["model.attention=sdpa", "train.micro_batch_size=2", "train.batch_size=4"]
 
@@ -109,7 +109,8 @@ def test_a_bad_graph_is_reported_once_and_leaves_no_trace(graph, reason, plain, 
     ("device", "options", "obstacle"),
     [
         ("cpu", {}, "a CPU"),
-        ("cuda", {"deepspeed_extras": {"wall_clock_breakdown": True}}, "--deepspeed_config"),
+        ("cuda", {"components": Components(deepspeed_extras={"monitor": 1})}, "--deepspeed_config"),
+        ("cuda", {"components": Components(optimizer=print)}, "optimizer of your own"),
         ("cuda", {"dropout_by_lane": False}, "torch's generator"),
     ],
 )

@@ -14,7 +14,7 @@ from tests.support import faults, samples
 from tests.support.ranks import start_training, steps_logged, train, wait_until
 from tests.support.samples import assert_same_run, logged, saved_weights, tiny_run
 from txl_dist.checkpoint.store import CheckpointStore, open_model
-from txl_dist.train.logs import Logs
+from txl_dist.train.metrics.writers import LogWriter
 
 KILLS = int(os.environ.get("TXL_TEST_KILLS", "6"))
 
@@ -218,7 +218,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(victim, straight, stopped
 def test_with_only_damaged_checkpoints_the_run_does_not_start_over(stopped, words):
     for path in stopped.glob("checkpoints/*/weights-00000-*"):
         path.unlink()
-    train(2, tiny_run(words, stopped)).refused("No sound checkpoint")
+    train(2, tiny_run(words, stopped)).refused("No valid checkpoint")
     assert steps_logged(stopped) == 6
 
 
@@ -258,12 +258,12 @@ def test_init_from_takes_the_exact_weights_and_nothing_else(straight, words, let
     train(1, tiny_run(words, tmp_path / "b", *settings, "model.d_inner=9")).refused("d_inner")
 
 
-def test_logs_torn_by_a_kill_are_mended(tmp_path):
-    logs = Logs(tmp_path, 0)
+def test_logs_torn_by_a_kill_are_repaired(tmp_path):
+    logs = LogWriter(tmp_path, 0)
     for step in (1, 2, 3):
         logs.write(b"{}\n", tmp_path / "metrics.jsonl")  # a line from elsewhere
         logs.scalars(step, {"x": 0.5})
     for path in (tmp_path / "metrics.jsonl", *(tmp_path / "tensorboard").iterdir()):
         os.truncate(path, path.stat().st_size - 1)
-    Logs(tmp_path, 3).scalars(4, {"x": 0.5})
+    LogWriter(tmp_path, 3).scalars(4, {"x": 0.5})
     assert list(logged(tmp_path, "x")) == steps_in_tensorboard(tmp_path, "x") == [1, 2, 4]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from txl_dist.config import OptimConfig
-from txl_dist.train.schedule import learning_rate
+from txl_dist.train.optim.schedule import learning_rate
 
 
 def rates(steps, **settings):

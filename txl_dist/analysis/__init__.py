@@ -1,1 +1,1 @@
-"""Means to study a trained model: how far it looks, and where."""
+"""Tools to study a trained model: how far back it attends, and to what."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from txl_dist.attention import Operands
-from txl_dist.attention.plain import by_key, probabilities, unseen
+from txl_dist.attention.plain import attention_mask, position_scores, probabilities
 from txl_dist.config import EvalConfig
 from txl_dist.data.corpus import Tokens
 from txl_dist.errors import UserError
@@ -26,7 +26,7 @@ TERMS = (
 
 @dataclass(frozen=True)
 class Observation:
-    """Keys are in the order `[compressed, memory, segment]`, and distances count rows."""
+    """A model's attention on a text. Keys are ordered `[compressed, memory, segment]`."""
 
     by_distance: np.ndarray  # [layers, H, K]: mean attention
     shares: dict[str, float]  # of all attention: to "compressed", "memory" and "segment"
@@ -38,9 +38,10 @@ class Observation:
 
 @torch.inference_mode()
 def observe(model: TransformerXL, settings: EvalConfig, text: Tokens, segments: int) -> Observation:
-    """Averages over `segments` read with a full memory, or as near that as the text allows."""
+    """The mean attention over some `segments`, read with as full a memory as the text allows."""
     tgt_len, mem_len = settings.lengths
-    cmem_len, tgt_len = settings.cmem_len or 0, min(tgt_len, len(text))
+    cmem_len = settings.cmem_len or 0
+    tgt_len = min(tgt_len, len(text))
     tgt_len -= tgt_len % model.compress.rate if cmem_len else 0
     if tgt_len < 1:
         raise UserError("The text is too short to show any attention.")
@@ -49,7 +50,8 @@ def observe(model: TransformerXL, settings: EvalConfig, text: Tokens, segments: 
     ids = torch.from_numpy(text.read(0, count * tgt_len))
     starts = torch.from_numpy(text.starts(0, len(ids))) & bool(settings.within_documents)
 
-    memory, seen = model.empty_memory(1, mem_len, cmem_len), min(segments, count)
+    memory = model.empty_memory(1, mem_len, cmem_len)
+    seen = min(segments, count)
     keys = memory.capacity + tgt_len
     by_distance = torch.zeros(len(model.layers), model.config.n_head, keys)
     by_place = torch.zeros(keys)
@@ -88,7 +90,7 @@ class _Recorder:
             hook.remove()
 
     def _note(self, layer: Layer, inputs: tuple[Any, ...]) -> None:
-        self._operands.append(layer.operands(*layer.gather(*inputs[:4]), inputs[4]))
+        self._operands.append(layer.operands(*inputs[:5]))
 
 
 @torch.inference_mode()
@@ -102,10 +104,15 @@ def score_terms(operands: Operands, head: int) -> Iterator[np.ndarray]:
     """The four `TERMS` [T, K] of one head, whose sum is the score before the softmax."""
     q, k, _, r, u, v_bias, _ = operands
     u, v_bias = (bias[:, None].expand_as(q) for bias in (u, v_bias))
-    for term in (q @ k.mT, by_key(q, r, k.size(2)), u @ k.mT, by_key(v_bias, r, k.size(2))):
+    for term in (
+        q @ k.mT,
+        position_scores(q, r, k.size(2)),
+        u @ k.mT,
+        position_scores(v_bias, r, k.size(2)),
+    ):
         yield _masked(term[0, head] * q.size(-1) ** -0.5, operands)
 
 
 def _masked(values: Tensor, operands: Operands) -> np.ndarray:
-    hidden = unseen(operands.first_key, operands.k.size(2))[0, 0]
+    hidden = attention_mask(operands.first_key, operands.k.size(2))[0, 0]
     return values.float().masked_fill(hidden, torch.nan).cpu().numpy()

@@ -54,7 +54,8 @@ def perplexity_plot(
 def distance_plot(seen: Observation) -> bytes:
     layers, heads, keys = seen.by_distance.shape
     figure = Figure((9, min(2.2 + 0.07 * layers * heads, 12)), layout="constrained")
-    axes, floor = figure.subplots(), 0.01 / keys
+    axes = figure.subplots()
+    floor = 0.01 / keys
     rows = np.nan_to_num(seen.by_distance.reshape(-1, keys)).clip(min=floor)
     image = axes.imshow(rows, aspect="auto", norm=LogNorm(floor, 1), interpolation="nearest")
     axes.set_yticks(np.arange(layers) * heads + (heads - 1) / 2, [str(n) for n in range(layers)])
@@ -69,10 +70,11 @@ def distance_plot(seen: Observation) -> bytes:
 
 @matplotlib.rc_context(_AS_TEXT)
 def head_plot(seen: Observation, layer: int, head: int, labels: list[str]) -> bytes:
-    """`labels` are those of `seen.last_tokens`."""
+    """One head's attention map. `labels` are those of `seen.last_tokens`."""
     weights = head_map(seen.last[layer], head)
     figure = Figure((13, 7), layout="constrained")
-    axes, (queries, keys) = figure.subplots(), weights.shape
+    axes = figure.subplots()
+    (queries, keys) = weights.shape
     figure.colorbar(
         axes.imshow(weights, aspect="auto", norm=PowerNorm(0.5), interpolation="nearest")
     )
@@ -111,7 +113,7 @@ def terms_plot(seen: Observation, layer: int, head: int) -> bytes:
 
 
 def _name_the_parts(axes: Axes, seen: Observation, shown: np.ndarray) -> None:
-    """Also leaves out the keys that no query sees."""
+    """Labels the parts of the key axis, and hides the keys that no query sees."""
     first = int(np.isfinite(shown).any(axis=0).argmax())
     edges = (
         np.maximum([0, seen.cmem_len, seen.cmem_len + seen.mem_len, shown.shape[1]], first) - 0.5

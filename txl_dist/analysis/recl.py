@@ -61,7 +61,8 @@ def losses_given(
     context = min(
         context, receptive_field(frozen.model.config, frozen.model.compress, settings) + tgt_len
     )
-    length, losses = math.ceil(context / tgt_len) * tgt_len, []
+    length = math.ceil(context / tgt_len) * tgt_len
+    losses = []
     for batch in np.array_split(targets, math.ceil(len(targets) / LANES_AT_ONCE)):
         ids = torch.from_numpy(np.stack([text.read(at - length, length + 1) for at in batch]))
         starts = (torch.arange(length) == length - context).expand(len(batch), -1)

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from txl_dist import console
 from txl_dist.attention import IMPLEMENTATIONS
 from txl_dist.attention.fused import configs
-from txl_dist.attention.fused.samples import sample_tensors
+from txl_dist.attention.fused.configs import sample_tensors
 from txl_dist.cluster.group import Group
+from txl_dist.console import log
 from txl_dist.errors import UserError, one_line
 
 # The largest error allowed, as a share of the result's norm: a few of the type's roundings.
@@ -24,7 +24,7 @@ TIMED_CALLS = 10
 
 
 @dataclass(frozen=True)
-class Trial:
+class AttentionShape:
     """The attention that a run will compute."""
 
     lanes: int
@@ -49,85 +49,85 @@ def refuse_if_unavailable(name: str, device: torch.device, dtype: torch.dtype) -
 
 
 def choose_attention(
-    trial: Trial, group: Group, previous: str | None = None, requested: str = "auto"
+    shape: AttentionShape, group: Group, previous: str | None = None, requested: str = "auto"
 ) -> str:
-    """The same on every rank. `previous`, a resumed run's choice, is kept if it still works."""
+    """The implementation for all ranks. A resumed run keeps its `previous` one if that works."""
     if requested != "auto":
-        refuse_if_unavailable(requested, group.device, trial.dtype)
+        refuse_if_unavailable(requested, group.device, shape.dtype)
         if requested == "triton":
-            tune_kernel(trial, group)
+            tune_kernel(shape, group)
         return requested
-    if not kernel_applies(group.device, trial.dtype):
+    if not kernel_applies(group.device, shape.dtype):
         return "tiled" if group.device.type == "cpu" else "sdpa"
-    if previous == "sdpa":  # perhaps after a fault that has since been mended
-        console.warn("This run has used sdpa, and keeps it. model.attention=triton overrides that.")
+    if previous == "sdpa":  # perhaps after a fault that has since been fixed
+        log.warning("This run has used sdpa, and keeps it. model.attention=triton overrides that.")
         return previous
     # The default is checked first, so that a kernel that cannot work costs no search.
-    configs.tuned.pop(_variant(trial), None)
-    _, failure = _on_all_ranks(lambda: check_kernel(trial, group.device), group)
+    configs.tuned.pop(_variant(shape), None)
+    _, failure = _on_all_ranks(lambda: check_kernel(shape, group.device), group)
     if not failure:
-        tune_kernel(trial, group)
+        tune_kernel(shape, group)
         if previous == "triton":
             return previous
         times, failure = _on_all_ranks(
-            lambda: [_time(name, trial, group.device) for name in ("triton", "sdpa")], group
+            lambda: [_time(name, shape, group.device) for name in ("triton", "sdpa")], group
         )
     if failure:
-        console.warn(f"The Triton kernel failed its check ({failure}). Using sdpa.")
+        log.warning(f"The Triton kernel failed its check ({failure}). Using sdpa.")
         return "sdpa"
     kernel_s, sdpa_s = map(max, zip(*times, strict=True))  # the slowest rank sets the pace
     if kernel_s > sdpa_s:
-        console.warn(f"The Triton kernel is {kernel_s / sdpa_s:.2f} times slower. Using sdpa.")
+        log.warning(f"The Triton kernel is {kernel_s / sdpa_s:.2f} times slower. Using sdpa.")
         return "sdpa"
     return "triton"
 
 
-def tune_kernel(trial: Trial, group: Group) -> None:
+def tune_kernel(shape: AttentionShape, group: Group) -> None:
     """Sets the kernel's tile size, warps and stages for this process, from a cached search.
 
     Call it on all ranks, before compiling the model or capturing a CUDA graph. In deterministic
     mode the default stays, because timings differ between starts and tile sizes round differently.
     """
-    variant = _variant(trial)
+    variant = _variant(shape)
     configs.tuned.pop(variant, None)
-    if not all(group.gather(_can_search(trial, group.device))):
+    if not all(group.gather(_can_search(shape, group.device))):
         return
     from txl_dist.attention.fused.search import best_configs  # imports Triton
 
-    shape = configs.Shape(trial.lanes, trial.heads, trial.queries, trial.keys)
+    sizes = configs.Shape(shape.lanes, shape.heads, shape.queries, shape.keys)
     with _forked_rng(group.device):
-        best = best_configs(variant, shape, group)
+        best = best_configs(variant, sizes, group)
     if best is None:
-        console.warn("The search found no kernel configuration without spills. Using the default.")
+        log.warning("The search found no kernel configuration without spills. Using the default.")
         return
     configs.tuned[variant] = best
-    _, failure = _on_all_ranks(lambda: check_kernel(trial, group.device), group)
+    _, failure = _on_all_ranks(lambda: check_kernel(shape, group.device), group)
     if failure:
         del configs.tuned[variant]
-        console.warn(f"The tuned kernel failed its check ({failure}). Using the default.")
+        log.warning(f"The tuned kernel failed its check ({failure}). Using the default.")
 
 
-def check_kernel(trial: Trial, device: torch.device) -> float:
+def check_kernel(shape: AttentionShape, device: torch.device) -> float:
     """Compares it with the plain implementation in fp32. Returns the worst relative error."""
-    tensors, first_key = _inputs(trial, device, lanes=1)
-    first_key += (trial.keys - trial.queries) // 3  # as with a memory not yet full
-    exact = [tensor.detach().float().requires_grad_(trial.training) for tensor in tensors]
-    actual = _run("triton", tensors, first_key, trial.dropout)
-    pairs = zip(actual, _run("plain", exact, first_key, trial.dropout), strict=True)
+    tensors, first_key = _inputs(shape, device, lanes=1)
+    first_key += (shape.keys - shape.queries) // 3  # as with a memory not yet full
+    exact = [tensor.detach().float().requires_grad_(shape.training) for tensor in tensors]
+    actual = _run("triton", tensors, first_key, shape.dropout)
+    pairs = zip(actual, _run("plain", exact, first_key, shape.dropout), strict=True)
     errors = [float((a.float() - b).norm() / (b.norm() + 1e-3)) for a, b in pairs]
     worst = max(math.inf if math.isnan(error) else error for error in errors)
-    if worst > TOLERANCE[trial.dtype]:
+    if worst > TOLERANCE[shape.dtype]:
         raise ArithmeticError(f"it is off by {worst:.2g} of the plain result")
     return worst
 
 
-def _variant(trial: Trial) -> configs.Variant:
-    return configs.Variant(trial.width, trial.dtype, trial.dropout > 0, trial.training)
+def _variant(shape: AttentionShape) -> configs.Variant:
+    return configs.Variant(shape.width, shape.dtype, shape.dropout > 0, shape.training)
 
 
-def _can_search(trial: Trial, device: torch.device) -> bool:
+def _can_search(shape: AttentionShape, device: torch.device) -> bool:
     return (
-        kernel_applies(device, trial.dtype)
+        kernel_applies(device, shape.dtype)
         and not torch.are_deterministic_algorithms_enabled()
         and torch.version.hip is None  # spills are read from NVIDIA's compiler
         and find_spec("triton") is not None
@@ -151,11 +151,11 @@ def _on_all_ranks(work: Callable[[], Any], group: Group) -> tuple[list[Any], str
     return list(results), next(filter(None, failures), None)
 
 
-def _inputs(trial: Trial, device: torch.device, lanes: int) -> tuple[list[Tensor], Tensor]:
-    shape = configs.Shape(lanes, trial.heads, trial.queries, trial.keys)
-    tensors = sample_tensors(_variant(trial), shape, device)
-    first_key = torch.zeros(lanes, trial.queries, dtype=torch.long, device=device)
-    return [tensor.detach().requires_grad_(trial.training) for tensor in tensors], first_key
+def _inputs(shape: AttentionShape, device: torch.device, lanes: int) -> tuple[list[Tensor], Tensor]:
+    sizes = configs.Shape(lanes, shape.heads, shape.queries, shape.keys)
+    tensors = sample_tensors(_variant(shape), sizes, device)
+    first_key = torch.zeros(lanes, shape.queries, dtype=torch.long, device=device)
+    return [tensor.detach().requires_grad_(shape.training) for tensor in tensors], first_key
 
 
 def _run(name: str, tensors: list[Tensor], first_key: Tensor, dropout: float) -> list[Tensor]:
@@ -166,13 +166,13 @@ def _run(name: str, tensors: list[Tensor], first_key: Tensor, dropout: float) ->
     return [out.detach(), *gradients]
 
 
-def _time(name: str, trial: Trial, device: torch.device) -> float:
-    tensors, first_key = _inputs(trial, device, trial.lanes)
+def _time(name: str, shape: AttentionShape, device: torch.device) -> float:
+    tensors, first_key = _inputs(shape, device, shape.lanes)
 
     def seconds(calls: int) -> float:
         started = time.perf_counter()
         for _ in range(calls):
-            last = _run(name, tensors, first_key, trial.dropout)[-1]
+            last = _run(name, tensors, first_key, shape.dropout)[-1]
         last.sum().item()  # waits for the device
         return time.perf_counter() - started
 

@@ -53,7 +53,7 @@ def threshold(rate: float) -> int:
 
 
 def _mix(bits: Tensor) -> Tensor:
-    """In place. Afterwards the high bits depend on all that were given."""
+    """Hashes in place, so that the high bits depend on all the bits given."""
     bits *= MULTIPLIERS[0]
     bits ^= (bits >> 15).bitwise_and_(0x1FFFF)
     return bits.mul_(MULTIPLIERS[1])

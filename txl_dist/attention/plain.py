@@ -41,14 +41,14 @@ def drop(weights: Tensor, rate: float, seeds: Tensor | None) -> Tensor:
 def probabilities(
     q: Tensor, k: Tensor, v: Tensor, r: Tensor, u: Tensor, v_bias: Tensor, first_key: Tensor
 ) -> Tensor:
-    """[B, H, T, K]."""
+    """The attention probabilities, [B, H, T, K]."""
     content = (q + u[:, None]) @ k.mT
-    position = by_key(q + v_bias[:, None], r, k.size(2))
+    position = position_scores(q + v_bias[:, None], r, k.size(2))
     scores = (content + position) * q.size(-1) ** -0.5
-    return scores.masked_fill(unseen(first_key, k.size(2)), -torch.inf).softmax(-1)
+    return scores.masked_fill(attention_mask(first_key, k.size(2)), -torch.inf).softmax(-1)
 
 
-def by_key(q: Tensor, r: Tensor, keys: int) -> Tensor:
+def position_scores(q: Tensor, r: Tensor, keys: int) -> Tensor:
     """[B, H, T, K]: each query times the row of `r` for its distance to each key."""
     key = torch.arange(keys, device=q.device)
     distance = (key[-q.size(2) :, None] - key).clamp(min=0)
@@ -56,7 +56,7 @@ def by_key(q: Tensor, r: Tensor, keys: int) -> Tensor:
     return by_distance.gather(-1, distance.expand_as(by_distance))
 
 
-def unseen(first_key: Tensor, keys: int) -> Tensor:
+def attention_mask(first_key: Tensor, keys: int) -> Tensor:
     """[B, 1, T, K]: true where a key is before a query's first, or after the query."""
     key = torch.arange(keys, device=first_key.device)
     query = key[-first_key.size(1) :, None]

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from txl_dist.attention.plain import KeysAndValues, drop, joined, unseen, with_rows
+from txl_dist.attention.plain import KeysAndValues, attention_mask, drop, joined, with_rows
 
 
 def sdpa_attention(
@@ -20,13 +20,31 @@ def sdpa_attention(
     memory: KeysAndValues | None = None,
 ) -> Tensor:
     k, v = joined(memory, k, v)
-    queries, keys = q.size(2), k.size(2)
+    queries = q.size(2)
+    keys = k.size(2)
     # Reading rows of K+1 numbers back as rows of K shifts each one place against the last.
     by_distance = ((q + v_bias[:, None]) * q.size(-1) ** -0.5) @ with_rows(r, keys + 1).mT
     position = by_distance.flatten(2)[..., queries:].unflatten(2, (queries, keys))
-    bias = position.masked_fill(unseen(first_key, keys), -torch.inf)
+    bias = position.masked_fill(attention_mask(first_key, keys), -torch.inf)
     q = (q + u[:, None]).to(k.dtype)
     if dropout and seeds is not None:  # torch's kernels accept no mask for their dropout
         weights = ((q * q.size(-1) ** -0.5) @ k.mT + bias).softmax(-1)
         return drop(weights, dropout, seeds) @ v
     return F.scaled_dot_product_attention(q, k, v, bias, dropout)
+
+
+def ring_attention(
+    q: Tensor,  # [B, H, 1, D]
+    k: Tensor,
+    v: Tensor,
+    r: Tensor,
+    u: Tensor,
+    v_bias: Tensor,
+    first_key: Tensor,
+    order: Tensor,  # [K]: the index that each row of `k` and `v` would have in text order
+) -> Tensor:
+    by_distance = ((q + v_bias[:, None]) * q.size(-1) ** -0.5) @ r.mT
+    in_text_order = F.pad(by_distance, (k.size(2) - r.size(1), 0))
+    too_early = (order < first_key)[:, None, None]
+    bias = in_text_order.index_select(-1, order).masked_fill(too_early, -torch.inf)
+    return F.scaled_dot_product_attention((q + u[:, None]).to(k.dtype), k, v, bias)

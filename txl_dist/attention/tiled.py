@@ -65,7 +65,8 @@ def tiled_attention(
     memory: KeysAndValues | None = None,
 ) -> Tensor:
     dtype = torch.promote_types(q.dtype, torch.float32)
-    result_dtype, scale = q.dtype, q.size(-1) ** -0.5
+    result_dtype = q.dtype
+    scale = q.size(-1) ** -0.5
     q, k, v = (x.transpose(0, 1).to(dtype) for x in (q, k, v))
     if memory is not None:  # joined by the one copy that puts the heads first
         k = torch.cat([memory[0].transpose(0, 1).to(dtype), k], dim=2)
@@ -163,8 +164,11 @@ class _TiledAttention(torch.autograd.Function):
     @torch.autocast("cpu", enabled=False)
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         q_content, q_position, k, v, r, first_key, out, *kept = ctx.saved_tensors
-        d_q_content, d_q_position = torch.empty_like(q_content), torch.empty_like(q_position)
-        d_k, d_v, d_r = torch.zeros_like(k), torch.zeros_like(v), torch.zeros_like(r)
+        d_q_content = torch.empty_like(q_content)
+        d_q_position = torch.empty_like(q_position)
+        d_k = torch.zeros_like(k)
+        d_v = torch.zeros_like(v)
+        d_r = torch.zeros_like(r)
         # The softmax's backward subtracts each row's mean gradient, which equals d_out . out.
         mean = (d_out * out).sum(-1, keepdim=True)
         d_out = (d_out * ctx.dropout_scale if ctx.dropout_scale else d_out).contiguous()

@@ -18,9 +18,8 @@ from torch.utils._pytree import tree_leaves
 
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config, build_config
-from txl_dist.train.plan import plan_run
-from txl_dist.train.step import Batch
-from txl_dist.train.trainer import Trainer
+from txl_dist.train.setup import Components, set_up_run
+from txl_dist.train.trainer import StepFlags, Trainer
 
 # With next to no arithmetic, these layers cost a CPU about what their launches cost a GPU's host.
 THIN_STEP = [
@@ -65,13 +64,16 @@ class Phases:
 
     def take_seconds(self) -> dict[str, float]:
         self._switch(self.current)
-        seconds, self.seconds = self.seconds, defaultdict(float)
+        seconds = self.seconds
+        self.seconds = defaultdict(float)
         return seconds
 
     def _switch(self, phase: str) -> str:
-        now, outer = time.perf_counter(), self.current
+        now = time.perf_counter()
+        outer = self.current
         self.seconds[outer] += now - self._since
-        self.current, self._since = phase, now
+        self.current = phase
+        self._since = now
         return outer
 
 
@@ -107,7 +109,7 @@ class OperatorCounter(TorchDispatchMode):
 
 
 def reads_from_device(op: Any, args: Any, result: Any) -> bool:
-    """On a CPU: whether it would, were its tensors on a GPU."""
+    """Whether the host waits for the operator's result; on a CPU, whether it would on a GPU."""
     if op is torch.ops.aten.index.Tensor:  # tagged, but only a mask gives it an unknown shape
         return any(index.dtype == torch.bool for index in _tensors(args[1]))
     from_gpu = any(tensor.is_cuda for tensor in _tensors(args))
@@ -129,15 +131,18 @@ def host_costs(config: Config, group: Group, rounds: int) -> list[dict[str, Any]
     A round is `log.every` steps. Times are from the median round.
     """
     steps = config.log.every
-    phases, times = Phases(), []
-    counter = OperatorCounter(group.size, lambda: phases.current)
+    phases = Phases()
+    times = []
+    counter = OperatorCounter(group.world_size, lambda: phases.current)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as counting, suppress(_Measured):
-        trainer = Trainer(plan_run(_without_pauses(config, folder, rounds), group, {}), group)
+        trainer = Trainer(
+            set_up_run(_without_pauses(config, folder, rounds), group, Components()), group
+        )
         _watch(trainer, phases)
         train_step = trainer.train_step
 
-        def measured_step(batch: Batch) -> None:
-            train_step(batch)
+        def measured_step(flags: StepFlags) -> None:
+            train_step(flags)
             if trainer.state.step % steps:
                 return
             times.append(phases.take_seconds())
@@ -175,11 +180,11 @@ def _without_pauses(config: Config, folder: str, rounds: int) -> Config:
 
 def _watch(trainer: Trainer, phases: Phases) -> None:
     engine = trainer.state.engine
-    phases.watch(trainer.feed, "batch", "data")
+    phases.watch(trainer.batches, "batch", "data")
     phases.watch(trainer, "start_vote", "vote")
-    phases.watch(trainer, "wait_for", "vote")
-    phases.watch(engine.objective, "forward", "forward")
+    phases.watch(trainer, "sync_flags", "vote")
+    phases.watch(engine.module, "forward", "forward")
     phases.watch(engine, "accumulate", "backward")  # what remains of it beside the forward pass
     phases.watch(engine, "step", "update")
     phases.watch(trainer, "check_counters", "log")
-    phases.watch(trainer.report, "training", "log")
+    phases.watch(trainer.logger, "training", "log")

@@ -9,7 +9,7 @@ import torch
 from txl_dist.attention.fused.configs import Shape, Variant, default_configs
 from txl_dist.attention.fused.launch import sample_launches
 from txl_dist.attention.fused.resources import resources
-from txl_dist.model.precision import DTYPES
+from txl_dist.model.ops import DTYPES
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block may have, by capability
 

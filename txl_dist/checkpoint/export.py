@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from txl_dist.checkpoint.format import MODEL, WEIGHTS, SavedModel, TensorWriter, describe
+from txl_dist.checkpoint.format import MODEL, WEIGHTS, SavedModel, TensorWriter, write_manifest
 from txl_dist.config import Config
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.errors import UserError
@@ -22,16 +22,19 @@ def write_model(
         raise UserError(f"{out} is a checkpoint, which an export never replaces.")
     if out.resolve().match("checkpoints/step-*"):
         raise UserError(f"A run would take {out} for a checkpoint. Choose another --out.")
+    # Training from this config should start a run of its own.
+    config = config.model_copy(update={"run": Config().run})
     with MODEL.create(out, overwrite) as folder:
         writer = TensorWriter(folder, WEIGHTS)
         for name, tensor in weights:
             writer.add(name, tensor)
-        describe(folder, config, tokenizer, writer.finish())
+        write_manifest(folder, config, tokenizer, writer.finish())
 
 
 def export(models: Sequence[SavedModel], out: Path, overwrite: bool = False) -> None:
     """Writes the mean of the models' weights, with the first one's config."""
-    first, stored = models[0], [model.weights() for model in models]
+    first = models[0]
+    stored = [model.weights() for model in models]
     for model in models[1:]:
         same_words = model.tokenizer.fingerprint == first.tokenizer.fingerprint
         if model.config.shape() != first.config.shape() or not same_words:
@@ -41,6 +44,5 @@ def export(models: Sequence[SavedModel], out: Path, overwrite: bool = False) -> 
         total = sum((weights[name].double() for weights in stored[1:]), stored[0][name].double())
         return (total / len(stored)).float()
 
-    # Training from this config should start a run of its own.
-    config = first.config.model_copy(update={"run": Config().run})
-    write_model(out, config, first.tokenizer, ((name, mean(name)) for name in stored[0]), overwrite)
+    weights = ((name, mean(name)) for name in stored[0])
+    write_model(out, first.config, first.tokenizer, weights, overwrite)

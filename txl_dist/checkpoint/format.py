@@ -1,8 +1,8 @@
-"""The folder that a checkpoint or an exported model is. docs/formats.md describes it."""
+"""The on-disk format of checkpoints and exported models. docs/formats.md describes it."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,10 @@ from txl_dist.model import Memory
 
 MODEL = files.Format("txl_dist model", version=1)
 CONFIG_FILE = "config.yaml"
-WEIGHTS, MOMENTS, AVERAGE, MEMORY = "weights", ("exp_avg", "exp_avg_sq"), "average", "memory"
+# Kinds of tensors. The optimizer adds its own, such as "exp_avg".
+WEIGHTS = "weights"
+AVERAGE = "average"
+MEMORY = "memory"
 FILE_BYTES = 1 << 28  # about the most that a rank holds back before writing
 
 
@@ -32,9 +35,10 @@ class TensorWriter:
     """
 
     def __init__(self, folder: Path, kind: str, rank: int = 0) -> None:
-        self._folder, self._prefix = folder, f"{kind}-{rank:05d}"
+        self._folder = folder
+        self._prefix = f"{kind}-{rank:05d}"
         self._held: dict[str, Tensor] = {}
-        self._seals: dict[str, files.Seal] = {}
+        self._digests: dict[str, files.FileDigest] = {}
         self._failure: Exception | None = None
 
     def add(self, name: str, tensor: Tensor) -> None:
@@ -42,19 +46,19 @@ class TensorWriter:
         if sum(held.nbytes for held in self._held.values()) >= FILE_BYTES:
             self._flush()
 
-    def finish(self) -> dict[str, files.Seal]:
+    def finish(self) -> dict[str, files.FileDigest]:
         self._flush()
         if self._failure:
             raise RunError(f"Could not write to {self._folder.parent}: {self._failure}.")
-        return self._seals
+        return self._digests
 
     def _flush(self) -> None:
-        path = self._folder / f"{self._prefix}-{len(self._seals):03d}.safetensors"
+        path = self._folder / f"{self._prefix}-{len(self._digests):03d}.safetensors"
         if self._held and not self._failure:
             try:
                 save_file(self._held, path)
                 path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private
-                self._seals[path.name] = files.seal(path)
+                self._digests[path.name] = files.file_digest(path)
             except (OSError, SafetensorError) as error:
                 self._failure = error
         self._held = {}
@@ -66,17 +70,19 @@ def write_memory(writer: TensorWriter, lanes: range, memory: Memory) -> None:
         writer.add(f"{lane}.filled", memory.filled[row])
 
 
-def describe(
+def write_manifest(
     folder: Path,
     config: Config,
     tokenizer: Tokenizer,
-    seals: dict[str, files.Seal],
+    digests: dict[str, files.FileDigest],
     training: dict[str, Any] | None = None,
 ) -> None:
     """Completes a folder of tensors with its config, its vocabulary and, last, its manifest."""
     (folder / CONFIG_FILE).write_text(to_yaml(config))
-    seals = seals | tokenizer.save(folder) | {CONFIG_FILE: files.seal(folder / CONFIG_FILE)}
-    MODEL.write(folder, {"training": training, "files": dict(sorted(seals.items()))})
+    digests = (
+        digests | tokenizer.save(folder) | {CONFIG_FILE: files.file_digest(folder / CONFIG_FILE)}
+    )
+    MODEL.write(folder, {"training": training, "files": dict(sorted(digests.items()))})
 
 
 class _Tensors(Mapping[str, Tensor]):
@@ -114,6 +120,7 @@ class SavedModel:
 
     folder: Path
     manifest: dict[str, Any]
+    _tensors: dict[str, "_Tensors"] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def at(cls, folder: Path) -> "SavedModel":
@@ -134,26 +141,24 @@ class SavedModel:
 
     def verify(self, *, model_only: bool = False, share: slice = slice(None)) -> None:
         for name in list(self.manifest["files"])[share]:
-            if not (model_only and name.startswith((*MOMENTS, MEMORY))):
+            if not model_only or name.startswith((WEIGHTS, AVERAGE, CONFIG_FILE, VOCAB_FILE)):
                 self._verified(name)
 
     def weights(self) -> Mapping[str, Tensor]:
-        """Those to use: their running mean, in a run that keeps one."""
+        """The weights for inference: their running mean, in a run that keeps one."""
         return self.tensors(AVERAGE) or self.tensors(WEIGHTS)
 
     def tensors(self, kind: str) -> Mapping[str, Tensor]:
-        names = [name for name in self.manifest["files"] if name.startswith(f"{kind}-")]
-        return _Tensors([self.folder / name for name in names])
+        if kind not in self._tensors:
+            names = [name for name in self.manifest["files"] if name.startswith(f"{kind}-")]
+            self._tensors[kind] = _Tensors([self.folder / name for name in names])
+        return self._tensors[kind]
 
-    def memories(self, batches: list[range]) -> list[Memory]:
+    def memory(self, lanes: range) -> Memory:
         stored = self.tensors(MEMORY)
-
-        def memory(lanes: range) -> Memory:
-            rows = torch.stack([stored[f"{lane}.rows"] for lane in lanes], dim=1)
-            filled = torch.stack([stored[f"{lane}.filled"] for lane in lanes])
-            return Memory(tuple(rows), filled, self.config.compress.cmem_len)
-
-        return [memory(lanes) for lanes in batches]
+        rows = torch.stack([stored[f"{lane}.rows"] for lane in lanes], dim=1)
+        filled = torch.stack([stored[f"{lane}.filled"] for lane in lanes])
+        return Memory(tuple(rows), filled, self.config.compress.cmem_len)
 
     def _verified(self, name: str) -> Path:
         files.verify(self.folder / name, self.manifest["files"][name])

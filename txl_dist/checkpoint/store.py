@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from txl_dist import console, files
+from txl_dist import files
 from txl_dist.checkpoint.format import MODEL, SavedModel
 from txl_dist.cluster.group import Group
+from txl_dist.console import log
 from txl_dist.errors import DamagedError, RunError, UserError
 
 
@@ -24,7 +25,7 @@ class _Validated(NamedTuple):
 
 
 class CheckpointStore:
-    """Its methods that take a group must be called on every rank."""
+    """A run's checkpoints. Methods that take a group must be called on every rank."""
 
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
@@ -33,18 +34,18 @@ class CheckpointStore:
         found = [p for p in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
         return sorted(found, key=_step_of, reverse=True)
 
-    def newest_sound(self, group: Group, *, model_only: bool = False) -> SavedModel | None:
-        """Names each damaged checkpoint on the way. The ranks share the checking."""
-        candidates = group.on_leader(self.newest_first)
+    def latest_valid(self, group: Group, *, model_only: bool = False) -> SavedModel | None:
+        """The newest undamaged checkpoint, with a warning for each other. Ranks share the check."""
+        candidates = group.run_on_rank0(self.newest_first)
         for folder in candidates:
             try:
                 return open_verified(folder, group, model_only=model_only)
             except DamagedError as error:
                 if folder == candidates[-1]:
                     raise DamagedError(
-                        f"{error} No sound checkpoint is left in {self.folder}."
+                        f"{error} No valid checkpoint is left in {self.folder}."
                     ) from None
-                console.warn(f"{error} Using the checkpoint before {folder.name}.")
+                log.warning(f"{error} Using the checkpoint before {folder.name}.")
         return None
 
     def best(self) -> Path | None:
@@ -56,7 +57,7 @@ class CheckpointStore:
         return next((best.loss for best in bests if best.settings == settings), math.inf)
 
     def _best_of_each_setting(self) -> list[_Validated]:
-        """Newest settings first. Losses at other lengths, or on other tokens, do not compare."""
+        """The best checkpoint under each `eval` setting, newest setting first."""
         alike: dict[str, list[_Validated]] = {}
         for folder in self.newest_first():
             with suppress(DamagedError):
@@ -68,13 +69,13 @@ class CheckpointStore:
         return [min(group, key=lambda validated: validated.loss) for group in alike.values()]
 
     def record_loss(self, step: int, loss: float, settings: dict[str, Any]) -> None:
-        """For a checkpoint that was saved before its validation was done."""
+        """Adds the loss to a checkpoint that was saved before its validation was done."""
         manifest = MODEL.read(self._folder_of(step))
         manifest["training"] |= {"valid_loss": loss, "valid_settings": settings}
         MODEL.write(self._folder_of(step), manifest)
 
-    def tidy(self, resumed_step: int) -> None:
-        """Removes what killed saves left, and sets aside the damaged checkpoints passed over."""
+    def clean_up(self, resumed_step: int) -> None:
+        """Removes what killed saves left, and renames the damaged checkpoints that were skipped."""
         for partial in self.folder.glob(f".*{files.PARTIAL}*"):
             shutil.rmtree(partial, ignore_errors=True)
         for folder in self.newest_first():
@@ -87,15 +88,15 @@ class CheckpointStore:
         final = self._folder_of(step)
         partial = group.gather(files.partial_name(final))[0]
         try:
-            group.on_leader(lambda: partial.mkdir(parents=True))
+            group.run_on_rank0(lambda: partial.mkdir(parents=True))
             yield partial
-            group.on_leader(lambda: files.commit(partial, final))
+            group.run_on_rank0(lambda: files.commit(partial, final))
         except RunError as error:
-            if group.is_leader:
+            if group.is_rank0:
                 shutil.rmtree(partial, ignore_errors=True)
             raise RunError(
                 f"Step {step} was not saved. {error} Earlier checkpoints are intact: "
-                "once that is mended, the same command resumes from the newest."
+                "once that is fixed, the same command resumes from the newest."
             ) from None
 
     def prune(self, keep: int) -> None:
@@ -113,24 +114,25 @@ def _step_of(folder: Path) -> int:
 
 
 def open_verified(folder: Path, group: Group, *, model_only: bool) -> SavedModel:
-    with group.together():
+    with group.sync_errors():
         saved = SavedModel.at(folder)
-        saved.verify(model_only=model_only, share=slice(group.rank, None, group.size))
+        saved.verify(model_only=model_only, share=slice(group.rank, None, group.world_size))
     return saved
 
 
 def open_model(path: str | Path, group: Group | None = None, *, best: bool = False) -> SavedModel:
-    """`path` is a run folder (for its newest or best checkpoint), a checkpoint or an export."""
-    folder, group = files.user_path(path), group or Group(device=torch.device("cpu"))
+    """Opens a run folder's newest or best checkpoint, a checkpoint, or an export."""
+    folder = files.user_path(path)
+    group = group or Group(device=torch.device("cpu"))
     store = CheckpointStore(folder)
     if best:
-        chosen = group.on_leader(store.best)
+        chosen = group.run_on_rank0(store.best)
         if chosen is None:
             raise UserError(f"{path} is not a run with a validated checkpoint (see eval.every).")
         return open_verified(chosen, group, model_only=True)
-    if group.on_leader((folder / files.MANIFEST).is_file):
+    if group.run_on_rank0((folder / files.MANIFEST).is_file):
         return open_verified(folder, group, model_only=True)
-    if saved := store.newest_sound(group, model_only=True):
+    if saved := store.latest_valid(group, model_only=True):
         return saved
     raise UserError(
         f"There is no model at {path}. Name a run folder that has a checkpoint, "

@@ -38,6 +38,7 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115 (None if it was closed)
+    console.log_to_stderr()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except TxlError as error:

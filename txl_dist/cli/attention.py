@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 
 from txl_dist import console
-from txl_dist.cli.arguments import whole_number
-from txl_dist.cli.models import add_model, add_text, open_language_model, open_text
+from txl_dist.cli.arguments import add_model, add_text, open_language_model, open_text, whole_number
 from txl_dist.errors import UserError
 
 

@@ -67,7 +67,9 @@ def _report_host(args: argparse.Namespace, group: "Group") -> None:
     overrides = [word for word in args.what if "=" in word]
     for name in args.config or [None]:
         config = load_config(name, overrides if name else THIN_STEP + overrides)
-        config = override(config, [f"train.batch_size={config.train.batch_size * group.size}"])
+        config = override(
+            config, [f"train.batch_size={config.train.batch_size * group.world_size}"]
+        )
         _print(args, "host", (name or "thin", config), host_costs(config, group, args.rounds))
 
 
@@ -81,16 +83,16 @@ def _report_kernels(args: argparse.Namespace) -> None:
 
 
 def _time(tasks: list[str], args: argparse.Namespace, group: "Group") -> None:
-    from txl_dist.bench.peer_environment import peer_python
-    from txl_dist.bench.scaling import scaling
-    from txl_dist.bench.suites import SHAPES, Bench
+    from txl_dist.bench.baselines import peer_python
+    from txl_dist.bench.throughput import SHAPES, Bench, scaling
 
-    shapes, on_gpu = SHAPES[group.device.type], group.device.type == "cuda"
+    shapes = SHAPES[group.device.type]
+    on_gpu = group.device.type == "cuda"
     overrides = [word for word in args.what if "=" in word]
     configs = {
         name: _config(name, shapes.get(name, []) + overrides) for name in args.config or shapes
     }
-    if group.size > 1:
+    if group.world_size > 1:
         if set(tasks) - {"train"}:
             raise UserError("Only training is timed on several ranks.")
         for name, config in configs.items():

@@ -15,12 +15,16 @@ from typing import TYPE_CHECKING, Any
 from txl_dist import console
 from txl_dist.cli.arguments import (
     add_local_rank,
+    add_model,
+    add_text,
+    open_language_model,
+    open_text,
     print_json,
     sources_for,
 )
-from txl_dist.cli.models import add_model, add_text, open_language_model, open_text
 from txl_dist.cli.ranks import ranks
-from txl_dist.data.finding import find_files
+from txl_dist.console import log
+from txl_dist.data.sources.paths import find_files
 from txl_dist.errors import UserError
 
 if TYPE_CHECKING:
@@ -45,8 +49,12 @@ def run(args: argparse.Namespace) -> None:
     if args.lines and (args.per_token or not args.text):
         raise UserError("--lines needs --text, and does not go with --per-token.")
     with ranks() as group:
-        with group.together():
-            if args.text and group.size > 1 and not all(map(Path.is_file, find_files([args.text]))):
+        with group.sync_errors():
+            if (
+                args.text
+                and group.world_size > 1
+                and not all(map(Path.is_file, find_files([args.text])))
+            ):
                 raise UserError(f"{args.text} is a pipe, which ranks cannot share. Name a file.")
         model = open_language_model(args.model, args.overrides, group, args.best)
         (_score_lines if args.lines else _score_whole)(args, model, group)
@@ -56,11 +64,13 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
     from txl_dist.inference.evaluate import evaluate, perplexity
     from txl_dist.inference.per_token import per_token_file
 
-    with group.together():
+    with group.sync_errors():
         text, about = open_text(args, model, args.model)
     settings = model.config.resolved_eval()
-    if settings.lanes < group.size:
-        console.warn(f"eval.lanes={settings.lanes} leaves some of the {group.size} ranks idle.")
+    if settings.lanes < group.world_size:
+        log.warning(
+            f"eval.lanes={settings.lanes} leaves some of the {group.world_size} ranks idle."
+        )
     recording: Any = nullcontext()
     if args.per_token:
         recording = per_token_file(args.per_token, text, model.tokenizer, group)
@@ -73,9 +83,9 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
     if model.tokenizer.unknown is not None:
         report["unknown_tokens"] = text.count(model.tokenizer.unknown, offset=1)
     if args.text and (unknown := report.get("unknown_tokens")):
-        console.warn(f"{unknown / score.tokens:.1%} of the tokens were scored as the unknown one.")
+        log.warning(f"{unknown / score.tokens:.1%} of the tokens were scored as the unknown one.")
     if not math.isfinite(score.loss):
-        console.warn("The loss is not a number: the model's weights have diverged.")
+        log.warning("The loss is not a number: the model's weights have diverged.")
     if "words" in about:
         report["word_ppl"] = perplexity(score.nats / about["words"])
     report |= settings.model_dump(exclude={"every", "valid_tokens", "sample_tokens"})
@@ -87,7 +97,7 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
 
 
 def _score_lines(args: argparse.Namespace, model: "LanguageModel", group: "Group") -> None:
-    from txl_dist.data.tokenize import clean_documents
+    from txl_dist.data.prepare.tokenize import clean_documents
     from txl_dist.inference.lines import score_lines, split_lines
 
     documents = clean_documents(sources_for(args.text, args), model.tokenizer)

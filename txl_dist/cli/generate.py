@@ -5,14 +5,16 @@ import os
 import sys
 from itertools import chain
 
-from txl_dist import console, text
+from txl_dist import console, files
 from txl_dist.cli.arguments import (
+    add_model,
     add_reading,
+    open_language_model,
     print_json,
     sources_for,
     whole_number,
 )
-from txl_dist.cli.models import add_model, open_language_model
+from txl_dist.console import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from txl_dist.cluster.group import Group
-    from txl_dist.data.tokenize import clean_documents
+    from txl_dist.data.prepare.tokenize import clean_documents
     from txl_dist.inference.generate import Sampling
 
     sampling = Sampling(args.top_k, args.top_p, 0 if args.greedy else args.temperature, args.seed)
@@ -46,9 +48,9 @@ def run(args: argparse.Namespace) -> None:
     else:
         prompt = os.fsencode(args.prompt)
         if model.tokenizer.kind != "byte":
-            prompt = "".join(text.decode([prompt], "The prompt", args.encoding)).encode()
+            prompt = "".join(files.decode([prompt], "The prompt", args.encoding)).encode()
     if unknown := model.tokenizer.encode(prompt).tolist().count(model.tokenizer.unknown):
-        console.warn(f"{unknown:,} of the prompt's tokens are not in the vocabulary.")
+        log.warning(f"{unknown:,} of the prompt's tokens are not in the vocabulary.")
 
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     if args.samples == 1 and not args.json:
@@ -65,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _harmless(sample: str) -> str:
-    """A model can emit control characters, which a terminal would obey."""
+    """The sample without control characters, which a terminal would act on."""
     if not sys.stdout.isatty():
         return sample
     return "".join(

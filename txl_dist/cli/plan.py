@@ -79,11 +79,11 @@ def _show(found: dict[str, Any], args: argparse.Namespace) -> None:
 
 
 def _as_it_would_train(config: Config) -> Config:
-    """With the shape of `run.init_from`, and the vocabulary of the data if that is here."""
+    """The config with `run.init_from`'s shape, and the data's vocabulary if the data is here."""
     from txl_dist.checkpoint.store import open_model
     from txl_dist.data.corpus import CORPUS
     from txl_dist.data.locate import BUILTIN, open_corpus
-    from txl_dist.train.compatibility import with_shape_of
+    from txl_dist.train.checkpointing.compatibility import with_shape_of
 
     if config.run.init_from:
         return build_config(with_shape_of(open_model(config.run.init_from), config))

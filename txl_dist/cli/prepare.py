@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING
 
 from txl_dist import console, files
 from txl_dist.cli.arguments import add_out, add_reading, whole_number
+from txl_dist.console import log
 from txl_dist.data.datasets.catalog import NAMES
 from txl_dist.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
     from txl_dist.data.corpus import Corpus
-    from txl_dist.data.sources import Sources
+    from txl_dist.data.prepare.vocabulary import VocabularyBuilder
+    from txl_dist.data.sources.documents import Sources
     from txl_dist.data.tokenizers import Tokenizer
-    from txl_dist.data.vocabulary import VocabularyBuilder
 
 _FOR_OWN_TEXT = ("tokenizer", "valid", "test", "encoding", "text_field", "vocab_size", "min_count")
 _FOR_BENCHMARKS = ("from", "mirror", "accept_non_canonical", "protocol", "shuffles")
@@ -68,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it tidies up
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
     is_benchmark = len(args.sources) == 1 and args.sources[0] in NAMES
     corpus = _benchmark(args) if is_benchmark else _own_text(args)
     title = f"{args.out}: {len(corpus.tokenizer):,} {corpus.tokenizer.kind} symbols"
@@ -109,9 +110,9 @@ def _benchmark(args: argparse.Namespace) -> "Corpus":
 
 def _own_text(args: argparse.Namespace) -> "Corpus":
     from txl_dist.data.corpus import CORPUS
-    from txl_dist.data.finding import find_files, rereadable
-    from txl_dist.data.prepare import prepare
-    from txl_dist.data.sources import Sources
+    from txl_dist.data.prepare.pipeline import prepare
+    from txl_dist.data.sources.documents import Sources
+    from txl_dist.data.sources.paths import find_files, rereadable
 
     hint = did_you_mean(args.sources[0], NAMES)
     _refuse(args, _FOR_BENCHMARKS, f"to your own text, only to a benchmark. {hint[:-1]}")
@@ -134,10 +135,15 @@ def _own_text(args: argparse.Namespace) -> "Corpus":
 
 
 def _vocabulary(args: argparse.Namespace, splits: dict[str, "Sources"]) -> "VocabularyBuilder":
-    from txl_dist.data.prepare import HELD_OUT_SHARE
-    from txl_dist.data.subwords import train_subwords
-    from txl_dist.data.tokenizers import ByteTokenizer
-    from txl_dist.data.vocabulary import CharVocabulary, FixedVocabulary, Limits, WordVocabulary
+    from txl_dist.data.prepare.pipeline import HELD_OUT_SHARE
+    from txl_dist.data.prepare.vocabulary import (
+        CharVocabulary,
+        FixedVocabulary,
+        Limits,
+        WordVocabulary,
+    )
+    from txl_dist.data.tokenizers.basic import ByteTokenizer
+    from txl_dist.data.tokenizers.bpe import train_subwords
 
     if args.vocab:
         _refuse(args, ("vocab_size", "min_count"), "to a given --vocab")
@@ -154,23 +160,25 @@ def _vocabulary(args: argparse.Namespace, splits: dict[str, "Sources"]) -> "Voca
 
 
 def _without(training: list[Path], held_out: list[Path], out: Path) -> list[Path]:
-    """A source folder may well hold the validation text, or an earlier result."""
-    unwanted, out = {path.resolve() for path in held_out}, out.resolve()
+    """The training files, less the validation text or earlier results that a folder may hold."""
+    unwanted = {path.resolve() for path in held_out}
+    out = out.resolve()
     kept = [p for p in training if p.resolve() not in unwanted and p.resolve().parent != out]
     if kept and len(kept) < len(training):
-        console.say(
+        log.info(
             f"Not training on {len(training) - len(kept)} file(s) of --valid, --test or --out."
         )
     if not kept:
-        console.warn("The training text is also the validation or test text.")
+        log.warning("The training text is also the validation or test text.")
     return kept or training
 
 
 def _read_vocabulary(path: Path, kind: str | None) -> "Tokenizer":
     from txl_dist.data.corpus import CORPUS, Corpus
-    from txl_dist.data.subwords import SubwordTokenizer
-    from txl_dist.data.tokenizers import VOCAB_FILE, WordTokenizer
-    from txl_dist.data.vocabulary import read_word_list
+    from txl_dist.data.prepare.vocabulary import read_word_list
+    from txl_dist.data.tokenizers import VOCAB_FILE
+    from txl_dist.data.tokenizers.basic import WordTokenizer
+    from txl_dist.data.tokenizers.bpe import SubwordTokenizer
 
     tokenizer: Tokenizer
     if path.name == VOCAB_FILE and path.with_name(files.MANIFEST).is_file():

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from txl_dist import console
-from txl_dist.cluster.identity import who_am_i
+from txl_dist.cluster.rank_info import get_rank_info
+from txl_dist.console import log
 from txl_dist.errors import RunError, TxlError
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def ranks(timeout_s: float = 300, problem: TxlError | None = None) -> Iterator["
     global _tried_to_join
     _tried_to_join = True
     try:
-        with join(who_am_i(), timeout_s, problem) as group:
+        with join(get_rank_info(), timeout_s, problem, exit_on_error=True) as group:
             yield group
     except (RuntimeError, MemoryError) as error:
         host_is_full = isinstance(error, MemoryError) or "can't allocate" in str(error)
@@ -34,7 +34,7 @@ def ranks(timeout_s: float = 300, problem: TxlError | None = None) -> Iterator["
                 "Out of memory. Lower train.micro_batch_size, eval.lanes or the lengths, raise "
                 "engine.zero_stage, or set model.activation_checkpointing=true."
             ) from None
-        if who_am_i().size > 1:
+        if get_rank_info().world_size > 1:
             # If a peer's death broke a collective, the heartbeat is about to say so plainly.
             time.sleep(2)
         raise
@@ -43,13 +43,13 @@ def ranks(timeout_s: float = 300, problem: TxlError | None = None) -> Iterator["
 def report_once(error: TxlError) -> int:
     """Prints the error and returns the exit status.
 
-    A rank that fails before it has met the others still meets them, to bring them the error:
+    A rank that fails before joining the process group still joins it, to share the error:
     otherwise each would print it, or those that did not fail would wait.
     """
     with suppress(TxlError):
-        if not _tried_to_join and who_am_i().size > 1:
+        if not _tried_to_join and get_rank_info().world_size > 1:
             with ranks(timeout_s=60, problem=error):
                 pass
     sys.stdout.flush()
-    console.say(f"error: {error}", even_if_muted=True)
+    log.error(error)
     return error.exit_status

@@ -9,8 +9,7 @@ import json
 from pathlib import Path
 
 from txl_dist import console
-from txl_dist.cli.arguments import whole_number
-from txl_dist.cli.models import add_text, open_language_model, open_text
+from txl_dist.cli.arguments import add_text, open_language_model, open_text, whole_number
 from txl_dist.errors import UserError
 
 
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         for i, model in enumerate(models):
             for j, context in enumerate(contexts):
                 losses[i, j] = recl.losses_given(model, text, targets, context)
-                if not np.isfinite(losses[i, j]).all():  # it would spoil the whole group's baseline
+                if not np.isfinite(losses[i, j]).all():  # the group's baseline would be NaN
                     raise UserError(f"The weights of {names[i]} have diverged. Leave it out.")
                 bar.advance(context)
     lengths = {r: recl.effective_lengths(losses, contexts, r) for r in recl.FRACTIONS}

@@ -1,14 +1,16 @@
 """Train a model, or resume the run that the same command began."""
 
 import argparse
+import shlex
 from pathlib import Path
 
 from txl_dist import console
 from txl_dist.cli.arguments import add_config, add_local_rank, split_config
 from txl_dist.cli.ranks import ranks
-from txl_dist.cluster.identity import who_am_i
+from txl_dist.cluster.rank_info import get_rank_info
 from txl_dist.cluster.stop import STOP
 from txl_dist.config import load_config, to_yaml
+from txl_dist.errors import EXIT_STOPPED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,19 +28,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.dry_run:
         STOP.listen()  # before torch is imported, which takes seconds
-        if who_am_i().launcher != "alone":
+        if get_rank_info().launcher != "alone":
             STOP.watch_launcher()
     config = load_config(*split_config(args.settings))
 
+    from txl_dist.train import run as training
     from txl_dist.train.engines.deepspeed_config import read_extras
-    from txl_dist.train.plan import plan_run
-    from txl_dist.train.run import train
+    from txl_dist.train.setup import Components, set_up_run
 
     extras = read_extras(args.deepspeed_config) if args.deepspeed_config else {}
+    components = Components(deepspeed_extras=extras)
     with ranks(config.run.timeout_s) as group:
-        if not args.dry_run:
-            return train(config, group, extras)
-        plan = plan_run(config, group, extras)
-        console.say(plan.describe(group.size))
-        console.result(to_yaml(plan.config), end="")
+        if args.dry_run:
+            console.result(to_yaml(set_up_run(config, group, components).config), end="")
+            return 0
+        (folder, step, finished, valid_loss), trainer = training.run(config, group, components)
+        if not finished:
+            return EXIT_STOPPED
+        console.result(f"Trained {step:,} of {config.train.steps:,} steps, in {folder}")
+        if valid_loss is not None:
+            loss = trainer.logger.format_loss(valid_loss)
+            console.result(f"Validation: {loss}{trainer.setup.corpus.caveat}")
+        console.result(f"To see the curves: tensorboard --logdir {shlex.quote(str(folder))}")
         return 0

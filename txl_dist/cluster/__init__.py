@@ -1,1 +1,1 @@
-"""Who this process is among the job's ranks, how they agree, and when they should stop."""
+"""Rank discovery, the process group, the heartbeat and the stop request."""

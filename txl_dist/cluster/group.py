@@ -1,10 +1,9 @@
-"""The job's ranks, and the few ways in which they agree with each other."""
+"""The process group, and the collectives by which ranks share values and errors."""
 
 import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,18 +12,12 @@ import torch.distributed as dist
 
 from txl_dist import console, files
 from txl_dist.cluster.heartbeat import Heartbeat
-from txl_dist.cluster.identity import Identity
+from txl_dist.cluster.rank_info import RankInfo
 from txl_dist.cluster.rendezvous import choose_device, share_cores, start_process_group
+from txl_dist.console import log
 from txl_dist.errors import TxlError, UserError, explain_os_error
 
 T = TypeVar("T")
-
-
-@dataclass
-class Wishes:
-    """What any one rank asks for, all do."""
-
-    stop: bool = False
 
 
 class Vote:
@@ -38,7 +31,7 @@ class Vote:
         self._problem = problem
         self._sent = torch.tensor([problem is not None, *self.values], dtype=torch.long)
         self._work = None
-        if self._group.size > 1:
+        if self._group.world_size > 1:
             hosts = self._group._hosts
             self._work = dist.all_reduce(self._sent, dist.ReduceOp.MAX, hosts, async_op=True)
 
@@ -53,28 +46,29 @@ class Vote:
 
 
 class Group:
-    """As constructed, this process alone. `join` gives the real one.
+    """The job's ranks: by default this process alone, and from `join` all of them.
 
-    It speaks over gloo even on GPUs, so agreeing never waits for a device.
+    Its collectives use gloo even on GPUs, so they never wait for a device.
     """
 
     def __init__(
-        self, identity: Identity | None = None, device: torch.device | None = None
+        self, rank_info: RankInfo | None = None, device: torch.device | None = None
     ) -> None:
-        identity = identity or Identity()
-        self.rank, self.size = identity.rank, identity.size
-        self.device = device or choose_device(identity)
-        self.ranks_on_host = 1
+        rank_info = rank_info or RankInfo()
+        self.rank = rank_info.rank
+        self.world_size = rank_info.world_size
+        self.device = device or choose_device(rank_info)
+        self.local_world_size = 1
         self._hosts: Any = None
 
     @property
-    def is_leader(self) -> bool:
+    def is_rank0(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             dist.all_gather_object(values, value, self._hosts)
         return values
 
@@ -85,7 +79,8 @@ class Group:
     @contextmanager
     def vote(self, count: int) -> Iterator[Vote]:
         """A block that fills in a vote's values. An error in it waits for `Vote.largest`."""
-        vote, problem = Vote(self, count), None
+        vote = Vote(self, count)
+        problem = None
         try:
             yield vote
         except TxlError as error:
@@ -95,55 +90,64 @@ class Group:
         vote.start(problem)
 
     @contextmanager
-    def together(self) -> Iterator[Wishes]:
-        """A block in which any rank's error becomes every rank's, so that none is left waiting.
+    def sync_errors(self) -> Iterator[None]:
+        """A block in which any rank's error is raised on every rank, so that none is left waiting.
 
         A rank that fails skips the rest of the block, so the block must hold no collective.
         """
-        wishes = Wishes()
-        with self.vote(1) as vote:
-            yield wishes
-            vote.values[0] = wishes.stop
-        wishes.stop = bool(vote.largest()[0])
+        with self.vote(0) as vote:
+            yield
+        vote.largest()
 
-    def on_leader(self, work: Callable[[], T]) -> T:
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0, and gives every rank its result or its error."""
-        with self.together():
-            result: Any = work() if self.is_leader else None
+        with self.sync_errors():
+            result: Any = work() if self.is_rank0 else None
         return self.gather(result)[0]
 
 
 @contextmanager
 def join(
-    identity: Identity, timeout_s: float = 300, problem: TxlError | None = None
+    rank_info: RankInfo,
+    timeout_s: float = 300,
+    problem: TxlError | None = None,
+    exit_on_error: bool = False,
 ) -> Iterator[Group]:
-    """Meets the other ranks. A `problem` that any of them brings is raised on all.
+    """Starts the process group. A `problem` that any rank brings is raised on all.
 
-    When a `TxlError` leaves the block, rank 0 reports it before any rank can exit: a launcher
+    With `exit_on_error`, rank 0 logs a `TxlError` before any rank can exit, because a launcher
     kills the rest as soon as one does.
     """
-    group, timeout = Group(identity), timedelta(seconds=timeout_s)
-    group._hosts = start_process_group(identity, group.device, timeout)
-    if not group.is_leader:
+    group = Group(rank_info)
+    timeout = timedelta(seconds=timeout_s)
+    group._hosts = start_process_group(rank_info, group.device, timeout)
+    if not group.is_rank0:
         console.mute()
     heartbeat = None
-    if group.size > 1:
+    if group.world_size > 1:
         heartbeat = Heartbeat(timeout)
         heartbeat.start()
     try:
-        with group.together():
+        with group.sync_errors():
             if problem:
                 raise problem
         _share_machines(group)
         yield group
     except TxlError as error:
-        console.say(f"error: {error}")
-        _leave(heartbeat)
-        raise SystemExit(error.exit_status) from None
-    _leave(heartbeat)
+        if exit_on_error and group.is_rank0:
+            log.error(error)
+        _shut_down(heartbeat)
+        if exit_on_error:
+            raise SystemExit(error.exit_status) from None
+        raise
+    except BaseException:
+        if group.world_size == 1:  # with more, the others may be waiting in a collective
+            _shut_down(heartbeat)
+        raise
+    _shut_down(heartbeat)
 
 
-def _leave(heartbeat: Heartbeat | None) -> None:
+def _shut_down(heartbeat: Heartbeat | None) -> None:
     if heartbeat:
         heartbeat.finish()
     dist.destroy_process_group()
@@ -155,22 +159,24 @@ def _share_machines(group: Group) -> None:
     on_gpu = group.device.type == "cuda"
     gpu = str(torch.cuda.get_device_properties(group.device).uuid) if on_gpu else None
     places = group.gather((host, cores, gpu))
-    with group.together():
+    with group.sync_errors():
         _refuse_unused_gpus(group.device)
     gpus = [(name, uuid) for name, _, uuid in places if uuid]
     if len(set(gpus)) < len(gpus):
         raise UserError(f"{len(gpus)} ranks share {len(set(gpus))} GPUs. Start one rank per GPU.")
-    if 0 < len(gpus) < group.size:
-        raise UserError(f"Only {len(gpus)} of the {group.size} ranks see a GPU. Check each node.")
-    group.ranks_on_host = sum(place[0] == host for place in places)
+    if 0 < len(gpus) < group.world_size:
+        raise UserError(
+            f"Only {len(gpus)} of the {group.world_size} ranks see a GPU. Check each node."
+        )
+    group.local_world_size = sum(place[0] == host for place in places)
     share_cores(sum(place[:2] == (host, cores) for place in places))
-    if group.size > 1 and "TRITON_HOME" not in os.environ:
-        # Nodes that compile into one cache on a network file system spoil each other's files.
+    if group.world_size > 1 and "TRITON_HOME" not in os.environ:
+        # Nodes that compile into one cache on a network file system corrupt each other's files.
         os.environ.setdefault("TRITON_CACHE_DIR", str(files.cache_folder() / "triton" / host))
 
 
 def _refuse_unused_gpus(device: torch.device) -> None:
-    """With a driver too old for it torch only warns, and the job would hold its GPUs idle."""
+    """Refuses GPUs that torch cannot use. With an old driver it only warns, and they would idle."""
     hidden_on_purpose = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
     if device.type == "cpu" and os.environ.get("SLURM_STEP_GPUS") and not hidden_on_purpose:
         build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"

@@ -8,16 +8,16 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from txl_dist import console
 from txl_dist.cluster.stop import PASSED_ON, STOP
+from txl_dist.console import log
 
 SECONDS_BETWEEN_BEATS = 1.0
 
 
 class Heartbeat(threading.Thread):
-    """All ranks meet once a second, apart from their work.
+    """A thread in which all ranks all-reduce once a second, apart from their work.
 
-    A dead rank's sockets close, which fails the meeting at once. A frozen or unreachable one
+    A dead rank's sockets close, which fails the all-reduce at once. A frozen or unreachable one
     fails it after the timeout. A beat also spreads a stop request, which cuts validation short.
     """
 
@@ -33,7 +33,7 @@ class Heartbeat(threading.Thread):
             try:
                 dist.all_reduce(anyone, dist.ReduceOp.MAX, self._group)
             except RuntimeError:
-                _abandon()
+                _exit_alone()
             if anyone[1]:
                 STOP.ask(PASSED_ON)
             if not anyone[0]:
@@ -45,10 +45,9 @@ class Heartbeat(threading.Thread):
         self.join()
 
 
-def _abandon() -> NoReturn:
-    console.say(
-        f"error: rank {dist.get_rank()} lost contact with another rank, which died or is "
-        "unreachable. The same command resumes from the last checkpoint.",
-        even_if_muted=True,
+def _exit_alone() -> NoReturn:
+    log.error(
+        f"rank {dist.get_rank()} lost contact with another rank, which died or is "
+        "unreachable. The same command resumes from the last checkpoint."
     )
     os._exit(1)  # the main thread may be stuck in a collective

@@ -1,6 +1,7 @@
 """Starts torch's process group on the right device, interface and number of threads."""
 
 import ipaddress
+import itertools
 import os
 import socket
 import threading
@@ -12,78 +13,94 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from txl_dist import console
-from txl_dist.cluster.identity import Identity
+from txl_dist.cluster.rank_info import RankInfo
+from txl_dist.console import log
 from txl_dist.errors import RunError, one_line
 
 # Ranks may wait long for one that validates or writes. Noticing a death is the heartbeat's job.
-PATIENCE = timedelta(days=7)
+HOST_TIMEOUT = timedelta(days=7)
+
+_stores: dict[RankInfo, dist.Store] = {}
+_starts = itertools.count()
 
 
-def choose_device(identity: Identity) -> torch.device:
+def choose_device(rank_info: RankInfo) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     # Slurm may show each task only its own GPU. Ranks that share one are refused after joining.
-    device = torch.device("cuda", identity.local_rank % torch.cuda.device_count())
+    device = torch.device("cuda", rank_info.local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
 
 
-def start_process_group(identity: Identity, device: torch.device, timeout: timedelta) -> Any:
-    """Returns a second group for host memory, if there are other ranks."""
+def start_process_group(rank_info: RankInfo, device: torch.device, timeout: timedelta) -> Any:
+    """Starts the default group. With several ranks, also returns a gloo group for host memory."""
     # If a peer fails halfway through connecting, gloo would wait as long as for a collective.
-    deadline = threading.Timer(2 * timeout.total_seconds(), _give_up, [identity])
+    deadline = threading.Timer(2 * timeout.total_seconds(), _give_up, [rank_info])
     deadline.daemon = True
     deadline.start()
     try:
-        if interface := _interface_towards(identity.address):
+        if interface := _interface_towards(rank_info.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=_store(identity, timeout),
-            rank=identity.rank,
-            world_size=identity.size,
+            store=dist.PrefixStore(f"start-{next(_starts)}", _store(rank_info, timeout)),
+            rank=rank_info.rank,
+            world_size=rank_info.world_size,
         )
-        return dist.new_group(backend="gloo", timeout=PATIENCE) if identity.size > 1 else None
+        return (
+            dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
+            if rank_info.world_size > 1
+            else None
+        )
     except (OSError, RuntimeError) as error:
-        raise RunError(_could_not_meet(identity, one_line(error))) from None
+        raise RunError(_connection_error(rank_info, one_line(error))) from None
     finally:
         deadline.cancel()
 
 
-def _could_not_meet(identity: Identity, reason: str) -> str:
+def _connection_error(rank_info: RankInfo, reason: str) -> str:
     return (
-        f"Rank {identity.rank} could not meet the others at {identity.address}:{identity.port} "
+        f"Rank {rank_info.rank} could not connect to {rank_info.address}:{rank_info.port} "
         f"({reason}). Check that all ranks started and can reach that address, that no other job "
         "uses the port, and that GLOO_SOCKET_IFNAME is right."
     )
 
 
-def _give_up(identity: Identity) -> None:
-    console.say(f"error: {_could_not_meet(identity, 'it timed out')}", even_if_muted=True)
+def _give_up(rank_info: RankInfo) -> None:
+    log.error(_connection_error(rank_info, "it timed out"))
     os._exit(1)
 
 
 def share_cores(ranks_on_these_cores: int) -> None:
-    """Launchers that leave OMP_NUM_THREADS unset would have every rank take every core."""
+    """Divides the cores among the ranks, unless the launcher has set OMP_NUM_THREADS."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // ranks_on_these_cores, 1))
 
 
-def _store(identity: Identity, timeout: timedelta) -> dist.Store:
-    if identity.size == 1:
+def _store(rank_info: RankInfo, timeout: timedelta) -> dist.Store:
+    """The process's one store: a second run in it could not listen on the same port again."""
+    if rank_info not in _stores:
+        _stores[rank_info] = _new_store(rank_info, timeout)
+    return _stores[rank_info]
+
+
+def _new_store(rank_info: RankInfo, timeout: timedelta) -> dist.Store:
+    if rank_info.world_size == 1:
         return dist.HashStore()
-    address, port, size = identity.address, identity.port, identity.size
+    address = rank_info.address
+    port = rank_info.port
+    size = rank_info.world_size
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun hosts it
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         return dist.PrefixStore(
             f"txl/{attempt}", dist.TCPStore(address, port, size, False, timeout)
         )
     listener = None
-    if identity.rank == 0 and _is_loopback(address):  # torch would listen on every interface
+    if rank_info.rank == 0 and _is_loopback(address):  # torch would listen on every interface
         listener = socket.create_server((address, port)).detach()
     return dist.TCPStore(
-        address, port, size, identity.rank == 0, timeout, master_listen_fd=listener
+        address, port, size, rank_info.rank == 0, timeout, master_listen_fd=listener
     )
 
 
@@ -95,7 +112,7 @@ def _is_loopback(address: str) -> bool:
 
 
 def _interface_towards(address: str) -> str | None:
-    """Gloo would go by the host's name, which often resolves to an address that no peer reaches."""
+    """The network interface for gloo. The host's name may resolve to one that no peer reaches."""
     try:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((address, 9))  # sends nothing; it only picks the route

@@ -1,12 +1,14 @@
-"""The wish to save and leave: a signal to this process, or its launcher's death.
+"""The request to save and exit: a signal to this process, or its launcher's death.
 
 A handler only takes note. The training loop asks between steps, where all ranks decide together.
 """
 
 import os
 import signal
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
@@ -16,6 +18,8 @@ SECONDS_BETWEEN_LOOKS = 0.2  # at the launcher, since each reads several files i
 
 
 class StopRequest:
+    """Records why this process should stop, if it should."""
+
     def __init__(self) -> None:
         self._reason: str | None = None
         self._launchers: list[psutil.Process] = []
@@ -28,8 +32,19 @@ class StopRequest:
             if not under_nohup:
                 signal.signal(number, self._on_signal)
 
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Listens within the block, and then restores the program's own signal handlers."""
+        self._reason = self._first_interrupt = None
+        with ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():
+                for number in SIGNALS:
+                    restore.callback(signal.signal, number, signal.getsignal(number))
+                self.listen()
+            yield
+
     def watch_launcher(self) -> None:
-        """`deepspeed` is two processes, and a signal to the outer one orphans the rest."""
+        """Stops if the launcher dies. `deepspeed` is two processes, so both are watched."""
         with suppress(psutil.Error):
             parent = psutil.Process(os.getppid())
             self._launchers = [parent]

@@ -12,7 +12,6 @@ from pydantic import ValidationError
 
 from txl_dist import files
 from txl_dist.config.schema import Config
-from txl_dist.config.yaml_file import read_yaml
 from txl_dist.errors import UserError, did_you_mean
 
 DEFAULT_PRESET = "demo"
@@ -32,12 +31,10 @@ def presets() -> dict[str, Path]:
 
 
 def load_config(source: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
-    """`source` is a preset's name or a YAML file; `overrides` look like "train.steps=100"."""
+    """The config of a preset or a YAML file, with `overrides` such as "train.steps=100"."""
     path = _locate(str(source or DEFAULT_PRESET), Path())
-    values, changes = (
-        {"run.dir": f"runs/{path.stem}"} | _read_with_parents(path),
-        parse_overrides(overrides),
-    )
+    values = {"run.dir": f"runs/{path.stem}"} | _read_with_parents(path)
+    changes = parse_overrides(overrides)
     if source is None and "run.init_from" in changes:  # the model named there has its own shape
         values = {key: value for key, value in values.items() if not key.startswith("model.")}
     return build_config(values | changes)
@@ -141,3 +138,46 @@ def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
     )
     key = ".".join(map(str, first["loc"][:2]))
     return f"{key}={values[key]} is not allowed: it {wanted}."
+
+
+DEEPEST_NESTING = 3  # section, key, list item; the bound also defuses recursive aliases
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A YAML file with its values as text, so that the schema does every conversion.
+
+    YAML's own typing would make the folder `2026_01` a number and the rate `1e-4` a string.
+    """
+    try:
+        root = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: this is not valid YAML: {error.problem}.") from None
+    except yaml.reader.ReaderError:
+        raise UserError(f"{path} is not UTF-8 text. Save it in that encoding.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    if root is None:
+        raise UserError(f"{path} sets nothing. For a preset as it is, give the preset's name.")
+    content = _to_text(root, path, depth=0)
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold sections such as 'model:' and 'train:'.")
+    return content
+
+
+def _to_text(node: yaml.Node, path: Path, depth: int) -> Any:
+    if depth > DEEPEST_NESTING:
+        raise UserError(f"{path}, line {node.start_mark.line + 1}: nested deeper than any key.")
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_to_text(item, path, depth + 1) for item in node.value]
+    mapping = {}
+    for key, value in node.value:
+        name = str(key.value)
+        if name in mapping:
+            raise UserError(
+                f"{path}, line {key.start_mark.line + 1}: '{name}' appears twice. Keep one."
+            )
+        mapping[name] = _to_text(value, path, depth + 1)
+    return mapping

@@ -7,7 +7,8 @@ from typing import Literal, get_args, get_origin
 
 from txl_dist.config.schema import Config
 
-START, END = "<!-- keys: made by `make docs` -->\n", "<!-- end of keys -->\n"
+START = "<!-- keys: made by `make docs` -->\n"
+END = "<!-- end of keys -->\n"
 
 
 def key_tables() -> str:

@@ -1,5 +1,6 @@
 """Every config key, with its type, range, default and meaning. docs/config.md is made from it."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -14,8 +15,6 @@ from pydantic import (
     model_validator,
 )
 
-from txl_dist.config.conflicts import conflicts
-
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -28,10 +27,12 @@ class Section(BaseModel):
 
 
 class RunConfig(Section):
+    """The `run` keys: where a run is kept, and how it starts."""
+
     dir: Text = "runs/default"
     """The run folder. Unless set, `runs/` and the name of the preset or YAML file."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 1111
-    """Decides the first weights, where the lanes start and every dropout mask."""
+    """Decides the initial weights, where the lanes start and every dropout mask."""
     init_from: Text | None = None
     """A model whose weights start a new run, for fine-tuning."""
     deterministic: bool = False
@@ -41,6 +42,8 @@ class RunConfig(Section):
 
 
 class DataConfig(Section):
+    """The `data` keys: the corpus."""
+
     path: Text | None = None
     """A folder made by `txl prepare`, its URL, or `builtin:python` for the standard library."""
     dataset: Text | None = None
@@ -52,12 +55,14 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
+    """A model's shape and regularisation: the `model` keys of docs/config.md."""
+
     n_layer: PositiveInt = 12
-    """Layers."""
+    """Number of layers."""
     d_model: Annotated[int, Field(gt=0, multiple_of=2)] = 512
     """Width of the hidden state; even, since positions are pairs of a sine and a cosine."""
     n_head: PositiveInt = 8
-    """Attention heads."""
+    """Number of attention heads."""
     d_head: PositiveInt = 64
     """Width of a head."""
     d_inner: PositiveInt = 2048
@@ -99,11 +104,11 @@ class ModelConfig(Section):
     vocab_size: PositiveInt | None = None
     """Taken from the data. A preset declares the size that it expects."""
     init_std: PositiveFloat = 0.02
-    """Deviation of the first weights."""
+    """Standard deviation of the initial weights."""
     proj_init_std: PositiveFloat = 0.01
     """The same for the adaptive projections."""
     attention: Literal["auto", "plain", "tiled", "sdpa", "triton"] = "auto"
-    """`auto` is `tiled` on a CPU, and on a GPU `triton` if it wins a trial."""
+    """`auto` is `tiled` on a CPU, and on a GPU `triton` if that is right and faster."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: less memory for about a third more work."""
 
@@ -159,12 +164,14 @@ class ModelConfig(Section):
 
 
 class CompressConfig(Section):
+    """Compressive memory: the `compress` keys of docs/config.md."""
+
     cmem_len: NonNegativeInt = 0
     """Rows of compressed memory that each layer keeps; 0 is a plain Transformer-XL."""
     rate: PositiveInt = 3
     """Rows of memory that become one compressed row. It must divide the segment."""
     function: Literal["conv", "dilated", "most_used", "mean", "max"] = "conv"
-    """How they do."""
+    """The compression function."""
     loss: Literal["attention", "autoencoder"] = "attention"
     """What trains `conv` and `dilated`: reconstructing the attention, or the rows."""
 
@@ -174,6 +181,8 @@ class CompressConfig(Section):
 
 
 class TrainConfig(Section):
+    """The `train` keys: the batch, the lengths and the number of steps."""
+
     steps: PositiveInt = 100_000
     """Steps in the whole run. Each reads one segment from every lane."""
     batch_size: PositiveInt = 32
@@ -185,7 +194,7 @@ class TrainConfig(Section):
     mem_len: NonNegativeInt = 512
     """Rows of memory that each layer keeps."""
     stop_at: PositiveInt | None = None
-    """Save and leave at this step. The schedule is unchanged."""
+    """Save and exit at this step. The schedule is unchanged."""
     within_documents: bool = False
     """Attention stops at the start of the document that a token is in."""
     half_loss: bool = False
@@ -195,6 +204,8 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
+    """The `optim` keys: the optimizer and its schedule."""
+
     name: Literal["adam", "adamw"] = "adam"
     """`adam` adds weight decay to the gradient; `adamw` applies it to the weights."""
     lr: NonNegativeFloat = 2.5e-4
@@ -236,6 +247,8 @@ class OptimConfig(Section):
 
 
 class EngineConfig(Section):
+    """The `engine` keys: sharding, precision and compilation."""
+
     name: Literal["deepspeed", "fairscale"] = "deepspeed"
     """The library that shards the optimizer and reduces gradients."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 1
@@ -254,7 +267,7 @@ class EngineConfig(Section):
 
     @property
     def can_compile(self) -> bool:
-        """Compiled layers need flat parameters. Stage 3 and FairScale manage each tensor apart."""
+        """Whether the engine has flat parameters, which compiled layers need."""
         return self.name == "deepspeed" and self.zero_stage < 3
 
     @property
@@ -293,6 +306,8 @@ class EngineConfig(Section):
 
 
 class EvalConfig(Section):
+    """The `eval` keys: how text is scored, in validation and afterwards."""
+
     every: NonNegativeInt = 0
     """Validate every so many steps and at the last one; 0 is never during training."""
     valid_tokens: PositiveInt | None = None
@@ -333,6 +348,8 @@ class EvalConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """The `checkpoint` keys: when to save, and what to keep."""
+
     every: NonNegativeInt = 1000
     """Save every so many steps; 0 is never by step. The last step is always saved."""
     every_minutes: NonNegativeFloat = 30
@@ -342,6 +359,8 @@ class CheckpointConfig(Section):
 
 
 class LogConfig(Section):
+    """The `log` keys: metrics and profiling."""
+
     every: PositiveInt = 10
     """Log every so many steps, and at the run's last."""
     attention: bool = False
@@ -353,6 +372,8 @@ class LogConfig(Section):
 
 
 class Config(Section):
+    """All settings of a run, by section. docs/config.md lists the keys."""
+
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
@@ -399,3 +420,33 @@ class Config(Section):
         if problem := next(conflicts(self), None):
             raise ValueError(problem)
         return self
+
+
+def conflicts(config: Config) -> Iterator[str]:
+    """Settings that are each valid but do not go together."""
+    model = config.model
+    compress = config.compress
+    settings = config.resolved_eval()
+    if settings.same_length and not (settings.mem_len or settings.cmem_len):
+        yield (
+            "eval.same_length needs memory, since it lets a token see mem_len tokens. "
+            "Set eval.mem_len above 0, or eval.same_length=false."
+        )
+    if settings.sliding and (settings.mem_len or settings.cmem_len):
+        yield "eval.sliding works without memory. Set eval.mem_len and eval.cmem_len to 0."
+    if settings.cmem_len and not compress.cmem_len:
+        yield "eval.cmem_len needs a model with compressed memory (compress.cmem_len above 0)."
+    for key, length, compressed in (
+        ("train.tgt_len", config.train.tgt_len, compress.cmem_len),
+        ("eval.tgt_len", settings.lengths[0], settings.cmem_len),
+    ):
+        if compressed and length % compress.rate:
+            yield f"compress.rate={compress.rate} does not divide {key}={length}. Use a multiple."
+    only_relative = {
+        "model.untie_r": model.untie_r,
+        "compress.cmem_len": compress.cmem_len,
+        "eval.clamp_len": settings.clamp_len,
+    }
+    for key, value in only_relative.items():
+        if value and model.positions != "relative":
+            yield f"{key} needs model.positions=relative, not {model.positions}. Unset it."

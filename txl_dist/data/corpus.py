@@ -40,7 +40,8 @@ class Tokens(ABC):
 
     def starts(self, offset: int, count: int) -> np.ndarray:
         """For the same tokens as `read`, whether each is the first of a document."""
-        marks, done = np.zeros(count, bool), 0
+        marks = np.zeros(count, bool)
+        done = 0
         for chunk, start, stop in self._spans(offset, count):
             first, last = chunk.starts.searchsorted([start, stop])
             marks[chunk.starts[first:last].astype(np.int64) - start + done] = True
@@ -57,10 +58,13 @@ class Tokens(ABC):
             chunk, start = self._chunk_at(offset % len(self))
             length = min(count, len(chunk.tokens) - start)
             yield chunk, start, start + length
-            offset, count = offset + length, count - length
+            offset = offset + length
+            count = count - length
 
 
 class ArrayTokens(Tokens):
+    """Tokens held in one array."""
+
     def __init__(self, tokens: np.ndarray, starts: np.ndarray | None = None) -> None:
         self._chunk = Chunk(tokens, np.zeros(1, np.int64) if starts is None else starts)
 
@@ -72,6 +76,8 @@ class ArrayTokens(Tokens):
 
 
 class Split(Tokens):
+    """The tokens of a corpus's train, valid or test split."""
+
     def __init__(self, corpus: "Corpus", description: dict[str, Any]) -> None:
         self._corpus = corpus
         self._length: int = description["tokens"]
@@ -95,7 +101,7 @@ class Split(Tokens):
 
 
 class Corpus:
-    """A folder made by `txl prepare`."""
+    """A prepared corpus: the folder that `txl prepare` makes, with its splits and tokenizer."""
 
     def __init__(self, folder: str | Path) -> None:
         self.location, self.manifest = self._find(folder)
@@ -109,17 +115,17 @@ class Corpus:
 
     @property
     def fingerprint(self) -> str:
-        """Equal for corpora with the same vocabulary and the same tokens in each split."""
+        """A hash of the vocabulary and of each split's tokens."""
         return self.manifest["fingerprint"]
 
     @property
     def dataset(self) -> dict[str, Any]:
-        """Of a benchmark: its name, whether it is canonical, and how its scores are counted."""
+        """For a benchmark: its name, whether it is canonical, and how its scores are counted."""
         return self.manifest["dataset"] or {}
 
     @property
     def caveat(self) -> str:
-        """What must stand beside every score on this corpus."""
+        """A note to print beside every score on this corpus, if it needs one."""
         notes = [f"{self.dataset['protocol']} protocol"] if "protocol" in self.dataset else []
         if not self.dataset.get("canonical", True):
             notes.append(f"not the canonical {self.dataset['name']}")
@@ -131,9 +137,9 @@ class Corpus:
 
     def split(self, name: str) -> Split:
         if name not in self.manifest["splits"]:
-            mend = f"Prepare it again with --{name} PATH."
-            mend = mend if name in SPLITS else did_you_mean(name, SPLITS)
-            raise UserError(f"{self.location} has no {name} split. {mend}")
+            fix = f"Prepare it again with --{name} PATH."
+            fix = fix if name in SPLITS else did_you_mean(name, SPLITS)
+            raise UserError(f"{self.location} has no {name} split. {fix}")
         return Split(self, self.manifest["splits"][name])
 
     def shard(self, name: str) -> list[Chunk]:

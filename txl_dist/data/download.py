@@ -55,7 +55,8 @@ def download(
     if checksum.matches(path):
         return True
     path.parent.mkdir(parents=True, exist_ok=True)
-    part, previous = path.with_name(path.name + ".part"), None
+    part = path.with_name(path.name + ".part")
+    previous = None
     for _ in range(len(PAUSES_S) + 1):
         part.touch()
         _retrying(
@@ -105,7 +106,8 @@ def _open(url: str, headers: dict[str, str] | None = None) -> http.client.HTTPRe
 
 
 def _retrying(url: str, attempt: Callable[[], T], progress: Callable[[], int]) -> T:
-    failures, furthest = 0, progress()
+    failures = 0
+    furthest = progress()
     while True:
         try:
             return attempt()
@@ -114,7 +116,8 @@ def _retrying(url: str, attempt: Callable[[], T], progress: Callable[[], int]) -
             if 400 <= status < 500 and status not in (408, 429):
                 raise UserError(f"{url} could not be fetched: {error}.") from None
             if progress() > furthest:
-                failures, furthest = 0, progress()
+                failures = 0
+                furthest = progress()
             if failures == len(PAUSES_S):
                 reason = getattr(error, "reason", error)
                 raise RunError(f"{url} could not be fetched: {reason}.") from None

@@ -24,6 +24,8 @@ def derive_seed(*parts: object) -> int:
 
 @dataclass(frozen=True)
 class Lanes:
+    """The positions of `count` contiguous streams in a text of `tokens`, for any step."""
+
     tokens: int
     count: int
     tgt_len: int

@@ -10,15 +10,16 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from txl_dist import console, files
+from txl_dist import files
 from txl_dist.config import DataConfig
+from txl_dist.console import log
 from txl_dist.data.corpus import CORPUS, Corpus, MissingCorpusError
 from txl_dist.data.download import is_url
-from txl_dist.data.prepare import prepare
+from txl_dist.data.prepare.pipeline import prepare
+from txl_dist.data.prepare.vocabulary import FixedVocabulary
 from txl_dist.data.remote import RemoteCorpus
-from txl_dist.data.sources import Document
-from txl_dist.data.tokenizers import ByteTokenizer
-from txl_dist.data.vocabulary import FixedVocabulary
+from txl_dist.data.sources.documents import Document
+from txl_dist.data.tokenizers.basic import ByteTokenizer
 from txl_dist.errors import UserError
 
 BUILTIN = "builtin:python"
@@ -41,7 +42,8 @@ def open_corpus(data: DataConfig) -> Corpus:
     try:
         return Corpus(data.path)
     except MissingCorpusError as error:
-        source, out = data.dataset or "YOUR_TEXT", "FOLDER"
+        source = data.dataset or "YOUR_TEXT"
+        out = "FOLDER"
         out = out if Path(data.path).exists() else shlex.quote(data.path)
         raise MissingCorpusError(
             f"{error} Make it with: txl prepare {source} --out {out}"
@@ -58,7 +60,7 @@ def _python_corpus() -> Corpus:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not CORPUS.holds(folder):
-            console.say(f"Preparing the Python standard library's text in {folder}")
+            log.info(f"Preparing the Python standard library's text in {folder}")
             # Shuffled by name, so that the held-out end is a fair sample.
             documents = sorted(_python_documents(), key=lambda doc: zlib.crc32(doc.name.encode()))
             prepare({"train": documents}, FixedVocabulary(ByteTokenizer()), folder)

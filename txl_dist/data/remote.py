@@ -20,11 +20,12 @@ from txl_dist.errors import DamagedError, TxlError, UserError
 
 
 class RemoteCorpus(Corpus):
-    """Files are cached under their checksums, and the least recently read go first."""
+    """A corpus at a URL. Files are cached by checksum, and the least recently read are evicted."""
 
     def __init__(self, url: str, cache: Path, cache_bytes: float) -> None:
         super().__init__(url)
-        self._cache, self._cache_bytes = cache, cache_bytes
+        self._cache = cache
+        self._cache_bytes = cache_bytes
         cache.mkdir(parents=True, exist_ok=True)
         self._asked: set[str] = set()
         self._wanted: SimpleQueue[str] = SimpleQueue()
@@ -68,14 +69,15 @@ class RemoteCorpus(Corpus):
         return url, manifest
 
     def _verified_file(self, name: str) -> Path:
-        seal, path = self.manifest["files"][name], self._path(name)
+        digest = self.manifest["files"][name]
+        path = self._path(name)
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                self._make_room(path, seal["bytes"])
-            checksum = Checksum("sha256", seal["sha256"])
+                self._make_room(path, digest["bytes"])
+            checksum = Checksum("sha256", digest["sha256"])
             url = _address(self.location, name)
             try:
-                if not download(url, path, checksum, seal["bytes"]):
+                if not download(url, path, checksum, digest["bytes"]):
                     path.unlink()
                     raise DamagedError(f"{url} does not match the manifest.")
             finally:

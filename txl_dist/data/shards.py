@@ -15,6 +15,8 @@ from txl_dist.errors import DamagedError
 
 
 class Chunk(NamedTuple):
+    """Consecutive tokens, and the places in them where a document begins."""
+
     tokens: np.ndarray
     starts: np.ndarray
 

@@ -37,6 +37,8 @@ def in_metric(nats: float, metric: str) -> float:
 
 @dataclass(frozen=True)
 class Score:
+    """A text's score: `tokens`, mean `loss` in nats, `bpc` and `ppl`."""
+
     tokens: int
     nats: float  # in all
     seconds: float
@@ -86,20 +88,21 @@ def evaluate(
         raise UserError("The text has fewer than 2 tokens, so there is nothing to score.")
     scored = min(len(text) - 1, limit or len(text))
     pieces = _cut(scored, settings, receptive_field(model.config, model.compress, settings))[
-        group.rank :: group.size
+        group.rank :: group.world_size
     ]
-    nats, started = 0.0, time.perf_counter()
+    nats = 0.0
+    started = time.perf_counter()
     total = sum(piece.stop - piece.start for piece in pieces)
-    with group.together() as wishes, console.progress("scoring", total) as bar:
+    with group.vote(1) as stopped, console.progress("scoring", total) as bar:
         for offset, losses in _losses(model, text, settings, pieces):
             nats += float(losses.sum(dtype=np.float64))
             if record:
                 record(offset, losses)
             bar.advance(len(losses))
             if interrupted():
-                wishes.stop = True
+                stopped.values[0] = 1
                 break
-    if wishes.stop:
+    if any(stopped.largest()):
         return None
     return Score(scored, math.fsum(group.gather(nats)), time.perf_counter() - started)
 
@@ -114,7 +117,8 @@ def batching(
 
 
 def _cut(scored: int, settings: EvalConfig, warm_up: int) -> list[_Piece]:
-    (tgt_len, _), lanes = settings.lengths, settings.lanes
+    (tgt_len, _) = settings.lengths
+    lanes = settings.lanes
     segments = math.ceil(scored / tgt_len)
     cuts = sorted({min(lane * segments // lanes * tgt_len, scored) for lane in range(lanes + 1)})
     return [_Piece(max(start - warm_up, 0), start, stop) for start, stop in pairwise(cuts)]

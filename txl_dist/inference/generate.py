@@ -18,7 +18,7 @@ from txl_dist.model import TransformerXL
 
 @dataclass(frozen=True)
 class Sampling:
-    """Temperature applies first, then top-k, then top-p."""
+    """How `generate` draws a token. Temperature applies first, then top-k, then top-p."""
 
     top_k: int = 40  # 0 keeps every token
     top_p: float = 1.0
@@ -80,15 +80,17 @@ def generate(
         yield newest[:, 0].tolist()
 
 
-class Speller:
+class Detokenizer:
     """Turns tokens into text as they come, holding back a character until it is whole."""
 
     def __init__(self, tokenizer: Tokenizer, after: int) -> None:
-        self._tokenizer, self._previous = tokenizer, after
+        self._tokenizer = tokenizer
+        self._previous = after
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token: int) -> str:
-        spelling, self._previous = self._tokenizer.spell(token, self._previous), token
+        spelling = self._tokenizer.token_bytes(token, self._previous)
+        self._previous = token
         return self._decoder.decode(spelling)
 
     def finish(self) -> str:

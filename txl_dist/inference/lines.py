@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from txl_dist import console
 from txl_dist.cluster.group import Group
 from txl_dist.config import EvalConfig
+from txl_dist.console import log
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.inference.evaluate import batching
 from txl_dist.inference.streams import Stream, open_stream
@@ -18,6 +18,8 @@ from txl_dist.model import TransformerXL
 
 
 class LineScore(NamedTuple):
+    """One line's total negative log-likelihood."""
+
     text: str
     tokens: int
     nll: float  # in all, in nats
@@ -40,14 +42,15 @@ def score_lines(
     lines: Iterable[bytes],
     group: Group,
 ) -> Iterator[LineScore]:
-    """A line end is the context, so every token is scored, the line's own end included."""
+    """Scores each line after a line end as context, and with its own line end."""
     if not len(tokenizer.line_end):
-        console.warn("The vocabulary has no line end, so each line's first token goes unscored.")
+        log.warning("The vocabulary has no line end, so each line's first token goes unscored.")
     lanes, step = batching(model, settings)
-    stream, lines = open_stream(model, settings, lanes), iter(lines)
+    stream = open_stream(model, settings, lanes)
+    lines = iter(lines)
     while True:
-        with group.together():
-            batches = [list(islice(lines, lanes)) for _ in range(group.size)]
+        with group.sync_errors():
+            batches = [list(islice(lines, lanes)) for _ in range(group.world_size)]
             scores = _score_batch(stream, tokenizer, batches[group.rank], step)
         if not batches[0]:
             return

@@ -27,19 +27,19 @@ def per_token_file(
     path: Path, text: Tokens, tokenizer: Tokenizer, group: Group
 ) -> Iterator[Recorder]:
     """Each rank fills its own places in a sparse file of floats; rank 0 then adds the files up."""
-    group.on_leader(lambda: _check_replaceable(path))
+    group.run_on_rank0(lambda: _check_replaceable(path))
     path = path.resolve()  # so that a link's target is replaced, and not the link
-    scratch = group.on_leader(lambda: _scratch_beside(path))
+    scratch = group.run_on_rank0(lambda: _scratch_beside(path))
     try:
-        with group.together():
+        with group.sync_errors():
             descriptor = os.open(scratch / str(group.rank), os.O_WRONLY | os.O_CREAT)
         with os.fdopen(descriptor, "wb", buffering=0) as own:
             own.truncate(4 * len(text))
             yield lambda offset, losses: os.pwrite(descriptor, losses.tobytes(), 4 * offset)
         group.gather(None)  # every rank has closed its file
-        group.on_leader(lambda: _merge(scratch, path, text, tokenizer))
+        group.run_on_rank0(lambda: _merge(scratch, path, text, tokenizer))
     finally:
-        if group.is_leader:
+        if group.is_rank0:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
@@ -58,7 +58,8 @@ def _scratch_beside(path: Path) -> Path:
 
 
 def _merge(scratch: Path, path: Path, text: Tokens, tokenizer: Tokenizer) -> None:
-    parts, label = list(scratch.iterdir()), cache(lambda token: json.dumps(tokenizer.label(token)))
+    parts = list(scratch.iterdir())
+    label = cache(lambda token: json.dumps(tokenizer.label(token)))
     with (scratch / "merged").open("w") as out:
         for start in range(1, len(text), BLOCK):
             count = min(BLOCK, len(text) - start)

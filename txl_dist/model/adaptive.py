@@ -16,33 +16,21 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from txl_dist.config import ModelConfig
-from txl_dist.model.ops import Linear, send
+from txl_dist.model.ops import Linear, linear, to_device
 
 LOGITS_AT_ONCE = 1 << 26  # 256 MiB in fp32: about a thousand rows of a 60,000-word head
 PADDING = -100  # the target that cross_entropy ignores
 
 
-class Projection(nn.Module):
-    """Between a cluster's width and the model's. The softmax uses it backwards."""
+class TransposedLinear(nn.Module):
+    """`x @ weight`, so that the softmax can share a projection's weight with the embedding."""
 
-    def __init__(self, width: int, d_model: int) -> None:
+    def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(d_model, width))
+        self.weight = nn.Parameter(torch.empty(in_features, out_features))
 
-    def forward(self, x: Tensor, backwards: bool = False) -> Tensor:
-        return x @ self.weight if backwards else F.linear(x, self.weight)
-
-
-class _NoProjection(nn.Module):
-    def forward(self, x: Tensor, backwards: bool = False) -> Tensor:
-        return x
-
-
-def _projections(config: ModelConfig) -> nn.ModuleList:
-    return nn.ModuleList(
-        Projection(width, config.d_model) if config.has_projections else _NoProjection()
-        for width in config.cluster_widths
-    )
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.weight
 
 
 def _rows_of(
@@ -59,25 +47,31 @@ def _rows_of(
         torch._assert_async(inside.sum() <= count, "a tail has more targets than tail_rows")
         rows = inside.byte().argsort(descending=True, stable=True)[:count]
     numbers = (ids[rows] - cluster.start).where(inside[rows], PADDING)
-    return send(rows, device), send(numbers, device)
+    return to_device(rows, device), to_device(numbers, device)
 
 
 class AdaptiveEmbedding(nn.Module):
+    """The input embedding: a table and a projection for each cluster."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.clusters, self.d_model = config.cluster_ranges, config.d_model
+        self.clusters = config.cluster_ranges
+        self.d_model = config.d_model
         self.tables = nn.ModuleList(
             nn.Embedding.from_pretrained(torch.empty(len(cluster), width), freeze=False)
             for cluster, width in zip(self.clusters, config.cluster_widths, strict=True)
         )
-        self.projections = _projections(config)
+        self.projections = nn.ModuleList(
+            Linear(width, config.d_model, bias=False) if config.has_projections else nn.Identity()
+            for width in config.cluster_widths
+        )
         if config.has_projections and config.div_val == 1:  # in effect one table
             for projection in self.projections[1:]:
                 projection.weight = self.projections[0].weight
 
     def forward(self, tokens: Tensor, device: torch.device) -> Tensor:
         """[B, T] to [B, T, d_model]."""
-        tokens = send(tokens, device)
+        tokens = to_device(tokens, device)
         if len(self.clusters) == 1:
             return self._embed(0, tokens) * self.d_model**0.5
         # Every cluster embeds every token, which costs little and keeps all shapes fixed.
@@ -93,15 +87,20 @@ class AdaptiveEmbedding(nn.Module):
         return self.projections[cluster](self.tables[cluster](ids))
 
 
-class _Table(Linear):
-    """A cluster's output vectors."""
+class _Table(nn.Module):
+    """A cluster's output embeddings. It returns losses, so that ZeRO 3 gathers it once a pass."""
 
-    def forward(  # type: ignore[override]
+    def __init__(self, width: int, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(size, width))
+        self.bias = nn.Parameter(torch.empty(size))
+
+    def forward(
         self, h: Tensor, more: Tensor | None = None, targets: Tensor | None = None
     ) -> Tensor:
         """Its logits in fp32, followed by `more`; or, given `targets`, their losses."""
         if targets is None:
-            logits = super().forward(h)
+            logits = linear(h, self.weight, self.bias)
             return (logits if more is None else torch.cat([logits, more], dim=-1)).float()
         rows = max(LOGITS_AT_ONCE // self.weight.size(0), 1)
         if len(h) <= rows:
@@ -123,16 +122,22 @@ class _Table(Linear):
 
 
 class AdaptiveSoftmax(nn.Module):
+    """The output layer: a head over frequent words and clusters, and a softmax in each tail."""
+
     def __init__(self, config: ModelConfig, embedding: AdaptiveEmbedding) -> None:
         super().__init__()
         self.clusters = config.cluster_ranges
-        widths, tails = config.cluster_widths, len(config.cutoffs)
+        widths = config.cluster_widths
+        tails = len(config.cutoffs)
         self.tables = nn.ModuleList(
-            _Table(width, len(cluster), bias=True)
+            _Table(width, len(cluster))
             for cluster, width in zip(self.clusters, widths, strict=True)
         )
-        self.projections = _projections(config)
-        self.tail_entries = Linear(widths[0], tails, bias=True) if tails else None
+        self.projections = nn.ModuleList(
+            TransposedLinear(config.d_model, width) if config.has_projections else nn.Identity()
+            for width in widths
+        )
+        self.tail_entries = Linear(widths[0], tails) if tails else None
         for i in range(len(self.clusters)):
             if config.tie_weight:
                 self.tables[i].weight = embedding.tables[i].weight
@@ -144,12 +149,14 @@ class AdaptiveSoftmax(nn.Module):
 
         `tail_rows` fixes how many rows each tail computes: at least as many as it has targets.
         """
-        h, ids = h.flatten(0, -2), targets.flatten()
-        head_size, tails = len(self.clusters[0]), self.clusters[1:]
+        h = h.flatten(0, -2)
+        ids = targets.flatten()
+        head_size = len(self.clusters[0])
+        tails = self.clusters[1:]
         entries = ids
         for i, tail in enumerate(tails):
             entries = entries.masked_fill(ids >= tail.start, head_size + i)
-        nll = self._cluster(0, h, send(entries, h.device))
+        nll = self._cluster(0, h, to_device(entries, h.device))
         for i, tail in enumerate(tails):
             rows, numbers = _rows_of(tail, ids, tail_rows[i] if tail_rows else None, h.device)
             nll = nll.index_add(0, rows, self._cluster(i + 1, h.index_select(0, rows), numbers))
@@ -157,7 +164,8 @@ class AdaptiveSoftmax(nn.Module):
 
     def log_probabilities(self, h: Tensor) -> Tensor:
         """[..., d_model] to [..., vocab_size], in fp32."""
-        head, head_size = self._cluster(0, h).log_softmax(-1), len(self.clusters[0])
+        head = self._cluster(0, h).log_softmax(-1)
+        head_size = len(self.clusters[0])
         tails = [
             head[..., head_size + i - 1, None] + self._cluster(i, h).log_softmax(-1)
             for i in range(1, len(self.clusters))
@@ -165,6 +173,6 @@ class AdaptiveSoftmax(nn.Module):
         return torch.cat([head[..., :head_size], *tails], dim=-1)
 
     def _cluster(self, i: int, h: Tensor, targets: Tensor | None = None) -> Tensor:
-        h = self.projections[i](h, backwards=True)
+        h = self.projections[i](h)
         entries = self.tail_entries(h) if i == 0 and self.tail_entries is not None else None
         return self.tables[i](h, entries, targets)

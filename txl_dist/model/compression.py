@@ -20,16 +20,20 @@ DILATIONS = (1, 2, 4)
 
 
 class Compressor(nn.Module):
-    """One layer's. A convolution whose kernel equals its stride is a linear map of each group."""
+    """One layer's compression function.
+
+    A convolution whose kernel equals its stride is a linear map of each group.
+    """
 
     def __init__(self, config: CompressConfig, d_model: int) -> None:
         super().__init__()
-        self.config, wide = config, config.rate * d_model
+        self.config = config
+        wide = config.rate * d_model
         dilations = DILATIONS if config.function == "dilated" else ()
-        self.dilated = nn.ModuleList(Linear(2 * d_model, d_model, bias=True) for _ in dilations)
-        self.strided = Linear(wide, d_model, bias=True) if config.is_learnt else None
+        self.dilated = nn.ModuleList(Linear(2 * d_model, d_model) for _ in dilations)
+        self.strided = Linear(wide, d_model) if config.is_learnt else None
         decodes = config.is_learnt and config.loss == "autoencoder"
-        self.transposed = Linear(d_model, wide, bias=True) if decodes else None
+        self.transposed = Linear(d_model, wide) if decodes else None
 
     def compress(self, rows: Tensor, real: Tensor, usage: Tensor | None) -> Tensor:
         """[B, T, d_model] to [B, T / rate, d_model]. Each lane's `real` [B, T] rows come last."""
@@ -48,7 +52,7 @@ class Compressor(nn.Module):
     def loss(
         self, layer: Layer, h: Tensor, rows: Tensor, compressed: Tensor, real: Tensor
     ) -> Tensor:
-        """A lane with no real rows adds zero, but still runs: ZeRO needs every gradient."""
+        """The reconstruction loss. A lane with no real rows adds zero: ZeRO needs it to run."""
         if self.transposed is not None:
             errors = (self.transposed(compressed).view_as(rows) - rows).float().square().mean(2)
             return ((errors * real).sum(1) / real.sum(1).clamp(min=1)).mean()
@@ -82,7 +86,8 @@ def compress_evicted(
 
     `usage`, for `most_used` alone, is the attention [B, K] that each layer's keys received.
     """
-    config, length = compressors[0].config, layer_inputs[0].size(1)
+    config = compressors[0].config
+    length = layer_inputs[0].size(1)
     if length % config.rate:
         raise ValueError(f"a segment of {length} tokens cannot be compressed by {config.rate}")
     whole_groups = (memory.in_view(length, starts) - memory.mem_len) // config.rate
@@ -92,7 +97,8 @@ def compress_evicted(
     )
     leaving = slice(memory.cmem_len, memory.cmem_len + length)
 
-    results, losses = [], []
+    results = []
+    losses = []
     for i, (compressor, h) in enumerate(zip(compressors, layer_inputs, strict=True)):
         rows = memory.rows[i][:, leaving]
         if length > memory.mem_len:  # the segment's own first rows leave too

@@ -10,7 +10,7 @@ from txl_dist.model.transformer import TransformerXL
 
 
 def parameter_shapes(config: Config) -> Mapping[str, torch.Size]:
-    """By parameter name. A tied tensor appears once."""
+    """Each parameter's shape, by name. A tied tensor appears once."""
     return _shapes(config.model, config.compress)
 
 
@@ -31,9 +31,11 @@ def training_flops_per_token(config: Config) -> float:
     Not counted: masked scores, gradients for the memory's rows, recomputation, compression, the
     projection of positions (which lanes share), and the softmax's tails (whose use varies).
     """
-    model, tgt_len = config.model, config.train.tgt_len
+    model = config.model
+    tgt_len = config.train.tgt_len
     remembered = config.train.mem_len + config.compress.cmem_len
-    d_model, d_heads = model.d_model, model.n_head * model.d_head
+    d_model = model.d_model
+    d_heads = model.n_head * model.d_head
     segment_rows = 3 * _linear(model)
     memory_rows = 2 * (2 * d_model * d_heads) * remembered / tgt_len
     attention = 3 * 3 * d_heads * (remembered + (tgt_len + 1) / 2)
@@ -41,8 +43,9 @@ def training_flops_per_token(config: Config) -> float:
 
 
 def inference_flops_per_token(config: Config) -> float:
-    """Likewise for scoring a token under the `eval` settings, with keys and values cached."""
-    model, settings = config.model, config.resolved_eval()
+    """The FLOPs of scoring a token under the `eval` settings, with keys and values cached."""
+    model = config.model
+    settings = config.resolved_eval()
     d_heads = model.n_head * model.d_head
     attention = 3 * d_heads * (settings.lengths[1] + (settings.cmem_len or 0))
     return 2 * (model.n_layer * (_linear(model) + attention) + _head(model))

@@ -51,7 +51,7 @@ class CudaGraph(Generic[T]):
             del self._function  # often a method of the graph's owner, which makes a cycle
 
     def replay(self) -> T:
-        """The next replay overwrites the result."""
+        """Runs the recorded kernels. The next replay overwrites the result."""
         self._graph.replay()
         return self._result
 

@@ -1,7 +1,8 @@
-"""One Transformer-XL layer: relative attention over `[memory, segment]`, then a feed-forward."""
+"""A Transformer-XL layer: relative attention over `[memory, segment]`, then a feed-forward."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,21 +10,21 @@ from torch.utils.checkpoint import checkpoint
 
 from txl_dist.attention import Operands, attend
 from txl_dist.attention.plain import KeysAndValues, joined
-from txl_dist.attention.ring import ring_attention
+from txl_dist.attention.sdpa import ring_attention
 from txl_dist.config import ModelConfig
 from txl_dist.model.ops import Dropout, LayerNorm, Linear
-from txl_dist.model.seeds import SITES_IN_A_LAYER
+from txl_dist.model.regularisers import SITES_IN_A_LAYER
 
 
-class Keys(NamedTuple):
-    """All that a layer's queries attend to."""
+class LayerCache(ABC):
+    """What inference keeps for a layer in place of its memory: keys, values and positions."""
 
-    k: Tensor  # [B, H, K, D]
-    v: Tensor  # [B, H, K, D]
-    r: Tensor  # [H, P, D]
-    first: Tensor  # [B, T]
-    memory: KeysAndValues | None = None  # the first of the K rows, if `k` and `v` lack them
-    order: Tensor | None = None  # if `k` and `v` are a ring buffer: see `ring_attention`
+    r: Tensor  # [H, P, D]: the projected positions
+    order: Tensor | None = None  # if the rows are a ring buffer: see `ring_attention`
+
+    @abstractmethod
+    def update(self, new: Tensor) -> Tensor:
+        """Adds new keys and values [2, B, H, T, D], and returns all that their queries may see."""
 
 
 def attention_biases(config: ModelConfig) -> nn.Parameter:
@@ -32,101 +33,112 @@ def attention_biases(config: ModelConfig) -> nn.Parameter:
 
 
 class Layer(nn.Module):
+    """One layer. `txl_dist.attention` has the legend for shapes, and the formula for scores."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        d_model, d_heads = config.d_model, config.n_head * config.d_head
-        self.query = Linear(d_model, d_heads)
-        self.key_value = Linear(d_model, 2 * d_heads)
-        self.position = Linear(d_model, d_heads)
-        self.output = Linear(d_heads, d_model)
+        d_model = config.d_model
+        d_heads = config.n_head * config.d_head
+        self.query = Linear(d_model, d_heads, bias=False)
+        self.key_value = Linear(d_model, 2 * d_heads, bias=False)
+        self.position = Linear(d_model, d_heads, bias=False)
+        self.output = Linear(d_heads, d_model, bias=False)
         self.attention_norm = LayerNorm(d_model)
-        self.expand = Linear(d_model, config.d_inner, bias=True)
-        self.contract = Linear(config.d_inner, d_model, bias=True)
+        self.expand = Linear(d_model, config.d_inner)
+        self.contract = Linear(config.d_inner, d_model)
         self.feed_forward_norm = LayerNorm(d_model)
         self.u_and_v = attention_biases(config) if config.untie_r else None
         self.dropout = Dropout(config.dropout, config.variational_dropout)
 
     def forward(
         self,
+        h: Tensor,  # [B, T, d_model]
+        memory: Tensor | None,  # [B, K - T, d_model]
+        positions: Tensor | None,  # [K, d_model]
+        first_key: Tensor,  # [B, T]
+        u_and_v: Tensor | None,  # an argument: as a shared attribute, ZeRO loses track of it
+        seeds: Tensor | None = None,  # [SITES_IN_A_LAYER, B], for dropout
+        cache: LayerCache | None = None,  # replaces `memory` and `positions`
+    ) -> Tensor:
+        seed = [None] * SITES_IN_A_LAYER if seeds is None else seeds.unbind()
+        attended = self.attention(h, memory, positions, first_key, u_and_v, seed[0], cache)
+        h = h + self.dropout(attended, seed[1])
+        if self.config.pre_lnorm:
+            return h + self.dropout(self.feed_forward(self.feed_forward_norm(h), seed[2]), seed[3])
+        h = self.attention_norm(h)
+        return self.feed_forward_norm(h + self.dropout(self.feed_forward(h, seed[2]), seed[3]))
+
+    def attention(
+        self,
         h: Tensor,
-        memory: Tensor,
-        positions: Tensor,
+        memory: Tensor | None,
+        positions: Tensor | None,
         first_key: Tensor,
         u_and_v: Tensor | None,
-        seeds: Tensor | None = None,
+        seeds: Tensor | None,
+        cache: LayerCache | None,
     ) -> Tensor:
-        return self.read(*self.gather(h, memory, positions, first_key), u_and_v, seeds)
+        operands, remembered = self._project(h, memory, positions, first_key, u_and_v, cache)
+        if cache is not None and cache.order is not None:
+            heads = ring_attention(*operands, cache.order)
+        else:
+            dropatt = self.config.dropatt if self.training else 0.0
+            heads = attend(*operands, dropatt, self.config.attention, seeds, remembered)
+        return self.output(self._merge_heads(heads))
 
-    def gather(
-        self, h: Tensor, memory: Tensor, positions: Tensor, first_key: Tensor
-    ) -> tuple[Tensor, Keys]:
-        """The layer's input, and what it attends to."""
-        # Projected apart, so that the backward pass computes no gradient for the memory's rows.
-        memory_k, memory_v = self.project_rows(memory)
-        k, v = self.project_rows(h)
-        return h, Keys(k, v, self.project_positions(positions), first_key, (memory_k, memory_v))
+    def feed_forward(self, h: Tensor, seeds: Tensor | None) -> Tensor:
+        # Dropout commutes with ReLU. In this order one kept tensor serves two backward steps.
+        return self.contract(self.dropout(self.expand(h), seeds).relu())
 
-    def read(
-        self, h: Tensor, keys: Keys, u_and_v: Tensor | None, seeds: Tensor | None = None
-    ) -> Tensor:
-        """The layer's equations. Cached inference enters here, with keys that it has kept."""
-        sites = [None] * SITES_IN_A_LAYER if seeds is None else seeds.unbind()
-        attended = self.dropout(self._attention(h, keys, u_and_v, sites[0]), sites[1])
-        if self.config.pre_lnorm:
-            h = h + attended
-            return h + self._feed_forward(self.feed_forward_norm(h), *sites[2:])
-        h = self.attention_norm(h + attended)
-        return self.feed_forward_norm(h + self._feed_forward(h, *sites[2:]))
-
-    def operands(self, h: Tensor, keys: Keys, shared_u_and_v: Tensor | None) -> Operands:
-        """Attention's inputs with the memory and the segment joined, for looking at its scores."""
-        operands, memory = self._operands(h, keys, shared_u_and_v)
-        k, v = joined(memory, operands.k, operands.v)
+    def operands(self, *inputs: Any, cache: LayerCache | None = None) -> Operands:
+        """Attention's inputs for `forward`'s first five arguments, to look at its scores."""
+        h, memory, positions, first_key, u_and_v = inputs
+        operands, remembered = self._project(h, memory, positions, first_key, u_and_v, cache)
+        k, v = joined(remembered, operands.k, operands.v)
         return operands._replace(k=k, v=v)
 
-    def project_queries(self, h: Tensor, frozen: bool = False) -> Tensor:
-        """[B, T, d_model] to [B, H, T, D]. If `frozen`, no gradient reaches the weights."""
-        return self._split_heads(self.query(self._before_attention(h, frozen), frozen))
+    def project_queries(self, h: Tensor, **frozen: bool) -> Tensor:
+        """[B, T, d_model] to [B, H, T, D]. With `frozen=True`, no gradient reaches the weights."""
+        return self._split_heads(self.query(self._pre_norm(h, **frozen), **frozen))
 
-    def project_rows(self, rows: Tensor, frozen: bool = False) -> Tensor:
+    def project_rows(self, rows: Tensor, **frozen: bool) -> Tensor:
         """[B, n, d_model] to keys and values, [2, B, H, n, D]."""
-        both = self.key_value(self._before_attention(rows, frozen), frozen)
+        both = self.key_value(self._pre_norm(rows, **frozen), **frozen)
         return self._split_heads(both.unflatten(-1, (2, -1)).movedim(2, 0))
 
     def project_positions(self, positions: Tensor) -> Tensor:
         """[P, d_model] to [H, P, D]."""
         return self._split_heads(self.position(positions))
 
-    def _operands(
-        self, h: Tensor, keys: Keys, shared_u_and_v: Tensor | None
+    def _project(
+        self,
+        h: Tensor,
+        memory: Tensor | None,
+        positions: Tensor | None,
+        first_key: Tensor,
+        u_and_v: Tensor | None,
+        cache: LayerCache | None,
     ) -> tuple[Operands, KeysAndValues | None]:
-        u_and_v = shared_u_and_v if self.u_and_v is None else self.u_and_v
-        assert u_and_v is not None
-        u, v_bias = u_and_v
-        q = self.project_queries(h)
-        return Operands(q, keys.k, keys.v, keys.r, u, v_bias, keys.first), keys.memory
-
-    def _attention(
-        self, h: Tensor, keys: Keys, u_and_v: Tensor | None, seeds: Tensor | None
-    ) -> Tensor:
-        operands, memory = self._operands(h, keys, u_and_v)
-        if keys.order is None:
-            dropatt = self.config.dropatt if self.training else 0.0
-            heads = attend(*operands, dropatt, self.config.attention, seeds, memory)
+        """Attention's inputs, and apart from them the memory's keys and values."""
+        if cache is None:
+            assert memory is not None and positions is not None
+            # Projected apart, so that the backward pass computes no gradient for the memory's rows.
+            memory_k, memory_v = self.project_rows(memory)
+            remembered = (memory_k, memory_v)
+            k, v = self.project_rows(h)
+            r = self.project_positions(positions)
         else:
-            heads = ring_attention(*operands, keys.order)
-        return self.output(self._merge_heads(heads))
+            remembered = None
+            k, v = cache.update(self.project_rows(h))
+            r = cache.r
+        q = self.project_queries(h)
+        biases = u_and_v if self.u_and_v is None else self.u_and_v
+        u, v_bias = q.new_zeros(2, q.size(1), q.size(3)) if biases is None else biases
+        return Operands(q, k, v, r, u, v_bias, first_key), remembered
 
-    def _feed_forward(
-        self, h: Tensor, inner_seeds: Tensor | None, output_seeds: Tensor | None
-    ) -> Tensor:
-        # Dropout commutes with ReLU. In this order one kept tensor serves two backward steps.
-        inner = self.dropout(self.expand(h), inner_seeds).relu_()
-        return self.dropout(self.contract(inner), output_seeds)
-
-    def _before_attention(self, x: Tensor, frozen: bool) -> Tensor:
-        return self.attention_norm(x, frozen) if self.config.pre_lnorm else x
+    def _pre_norm(self, x: Tensor, **frozen: bool) -> Tensor:
+        return self.attention_norm(x, **frozen) if self.config.pre_lnorm else x
 
     def _split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.config.n_head, self.config.d_head)).transpose(-2, -3)
@@ -136,27 +148,29 @@ class Layer(nn.Module):
 
 
 class Layers(nn.ModuleList):
-    """Consecutive layers."""
+    """Consecutive layers. Training, scoring and generation all go through this one loop."""
+
+    def __init__(self, layers: Iterable[nn.Module], recomputes: bool = False) -> None:
+        super().__init__(layers)
+        self.recomputes = recomputes  # activation checkpointing
 
     def forward(
         self,
         h: Tensor,
-        memories: Sequence[Tensor],
-        positions: Tensor,
+        memories: Sequence[Tensor] | None,
+        positions: Tensor | None,
         first_key: Tensor,
-        u_and_v: Tensor | None,  # an argument: as a shared attribute, ZeRO loses track of it
-        seeds: Tensor | None,
+        u_and_v: Tensor | None,
+        seeds: Tensor | None = None,
+        caches: Sequence[LayerCache] | None = None,
     ) -> list[Tensor]:
         """Each layer's output. Those before the last only become memory, so they are detached."""
         outputs = []
-        for i, (layer, memory) in enumerate(zip(self, memories, strict=True)):
-            inputs = (h, memory, positions, first_key, u_and_v, None if seeds is None else seeds[i])
-            assert isinstance(layer, Layer)
-            if layer.config.activation_checkpointing and torch.is_grad_enabled():
-                uses_generator = seeds is None
-                h = checkpoint(
-                    layer, *inputs, use_reentrant=False, preserve_rng_state=uses_generator
-                )
+        for i, layer in enumerate(self):
+            memory, seed, cache = (None if x is None else x[i] for x in (memories, seeds, caches))
+            inputs = (h, memory, positions, first_key, u_and_v, seed, cache)
+            if self.recomputes and torch.is_grad_enabled():
+                h = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=seed is None)
             else:
                 h = layer(*inputs)
             outputs.append(h)

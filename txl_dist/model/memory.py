@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Memory(NamedTuple):
-    """Each layer's last inputs. It goes into the model and comes out; the model keeps nothing.
+    """The recurrent state: each layer's last inputs. It goes into the model and comes out.
 
     Its size is fixed. The newest rows are at the end, and those not yet filled are never seen.
     In a Compressive Transformer the first `cmem_len` rows are compressed ones:
@@ -54,7 +54,8 @@ class Memory(NamedTuple):
         compressed: Sequence[Tensor] = (),
     ) -> "Memory":
         """The memory once a segment has passed through, and `compressed` what it pushed out."""
-        length, split = layer_inputs[0].size(1), self.cmem_len
+        length = layer_inputs[0].size(1)
+        split = self.cmem_len
         in_view = self.in_view(length, starts)
         rows = [
             _newest(old[:, split:], new) for old, new in zip(self.rows, layer_inputs, strict=True)
@@ -81,10 +82,10 @@ class Memory(NamedTuple):
         return Memory(rows, filled, cmem_len)
 
     def without_non_finite(self) -> "Memory":
-        """Empties each lane that holds an infinity or a NaN, which would spoil all later steps."""
-        sound = torch.stack([layer.isfinite().flatten(1).all(1) for layer in self.rows]).all(0)
-        rows = tuple(layer.where(sound[:, None, None], 0) for layer in self.rows)
-        return self._replace(rows=rows, filled=self.filled * sound)
+        """Empties each lane that holds an infinity or a NaN, which would corrupt later steps."""
+        finite = torch.stack([layer.isfinite().flatten(1).all(1) for layer in self.rows]).all(0)
+        rows = tuple(layer.where(finite[:, None, None], 0) for layer in self.rows)
+        return self._replace(rows=rows, filled=self.filled * finite)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Memory":
         rows = tuple(layer.to(device, dtype) for layer in self.rows)
@@ -93,7 +94,8 @@ class Memory(NamedTuple):
 
 def _newest(old: Tensor, new: Tensor) -> Tensor:
     """The last rows of `[old, new]`, as many as `old` has."""
-    new, keep = new.detach().to(old.dtype), old.size(1)
+    new = new.detach().to(old.dtype)
+    keep = old.size(1)
     if new.size(1) == keep:
         return new
     return torch.cat([old[:, new.size(1) :], new[:, max(new.size(1) - keep, 0) :]], dim=1)

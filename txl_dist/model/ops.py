@@ -1,4 +1,4 @@
-"""Linear layers and dropout that take a faster road on a CPU, and torch's own elsewhere."""
+"""Linear, LayerNorm and Dropout with faster paths on a CPU; precision and device helpers."""
 
 from functools import cache
 from pathlib import Path
@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from txl_dist.attention.dropout import GeneratorMasks, lane_mask
+from txl_dist.errors import UserError
 
 # Below this many multiplications, oneDNN's set-up costs more than it saves.
 ONEDNN_FROM = 1 << 24
 
 
-def send(ids: Tensor, device: torch.device) -> Tensor:
+def to_device(ids: Tensor, device: torch.device) -> Tensor:
     """Copies to the device without making the host wait for it."""
     if ids.is_cpu and device.type == "cuda":
         return ids.contiguous().pin_memory().to(device, non_blocking=True)
@@ -25,35 +26,39 @@ def _eager_on_cpu(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
-class Linear(nn.Module):
-    """As `nn.Linear`, but its weights stay unset until the model initialises or loads them."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if (
+        _eager_on_cpu(x)
+        and x.dtype == weight.dtype == torch.float32
+        and x.numel() * weight.size(0) >= ONEDNN_FROM
+        and not torch.is_autocast_enabled("cpu")
+        and onednn_is_faster()
+    ):
+        return OneDnnLinear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
 
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(outputs, inputs))
-        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+
+class Linear(nn.Linear):
+    """An `nn.Linear` whose weights the model sets. With `frozen`, no gradient reaches them."""
+
+    def reset_parameters(self) -> None:
+        pass
 
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
-        weight, bias = _parameters(self, frozen)
-        if (
-            _eager_on_cpu(x)
-            and x.dtype == weight.dtype == torch.float32
-            and x.numel() * weight.size(0) >= ONEDNN_FROM
-            and not torch.is_autocast_enabled("cpu")
-            and onednn_is_faster()
-        ):
-            return OneDnnLinear.apply(x, weight, bias)
-        return F.linear(x, weight, bias)
+        return linear(x, *_parameters(self, frozen))
 
 
 class LayerNorm(nn.LayerNorm):
+    """An `nn.LayerNorm` that also takes `frozen`."""
+
     def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
         return F.layer_norm(x, self.normalized_shape, *_parameters(self, frozen), self.eps)
 
 
 def _parameters(module: Linear | LayerNorm, frozen: bool) -> tuple[Tensor, Tensor | None]:
-    """Frozen for one call only: detaching in place would stop them learning for good."""
-    weight, bias = module.weight, module.bias
+    """The weight and bias; if `frozen`, detached for this call only."""
+    weight = module.weight
+    bias = module.bias
     return (weight.detach(), None if bias is None else bias.detach()) if frozen else (weight, bias)
 
 
@@ -77,6 +82,8 @@ def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -
 
 
 class OneDnnLinear(torch.autograd.Function):
+    """`F.linear` through oneDNN."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -86,7 +93,8 @@ class OneDnnLinear(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        rows, d_rows = x.flatten(0, -2).contiguous(), d_out.flatten(0, -2)
+        rows = x.flatten(0, -2).contiguous()
+        d_rows = d_out.flatten(0, -2)
         # oneDNN first copies a transposed left operand, which pays only for a large weight.
         large = weight.numel() >= 1 << 19
         product = _times_transposed if large else F.linear
@@ -97,28 +105,28 @@ class OneDnnLinear(torch.autograd.Function):
         )
 
 
-class Dropout(nn.Module):
+class Dropout(nn.Dropout):
     """Dropout on [B, T, width], decided by each lane's seed or else by torch's generator.
 
     If `variational`, one mask serves all T rows.
     """
 
     def __init__(self, rate: float, variational: bool = False) -> None:
-        super().__init__()
-        self.rate, self.variational = rate, variational
+        super().__init__(rate)
+        self.variational = variational
 
     def forward(self, x: Tensor, seeds: Tensor | None = None) -> Tensor:
-        if not (self.training and self.rate):
+        if not (self.training and self.p):
             return x
         if seeds is not None:
             shape = x[..., :1, :].shape if self.variational else x.shape
-            return _masked(x, lane_mask(seeds, shape, self.rate), 1 / (1 - self.rate))
+            return _masked(x, lane_mask(seeds, shape, self.p), 1 / (1 - self.p))
         if self.variational:
-            return x * F.dropout(torch.ones_like(x[..., :1, :]), self.rate)
+            return x * F.dropout(torch.ones_like(x[..., :1, :]), self.p)
         if _eager_on_cpu(x):
-            masks = GeneratorMasks(self.rate)
+            masks = GeneratorMasks(self.p)
             return _masked(x, masks.keep(x.shape), masks.scale)
-        return F.dropout(x, self.rate)
+        return F.dropout(x, self.p)
 
 
 def _masked(x: Tensor, keep: Tensor, scale: float) -> Tensor:
@@ -137,3 +145,17 @@ class _CpuDropout(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
         (keep,) = ctx.saved_tensors
         return keep.to(d_out.dtype).mul_(d_out).mul_(ctx.scale), None, None
+
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    if device.type == "cpu":
+        return "fp32" if precision == "auto" else precision
+    has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "bf16" and not has_bf16:
+        raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Use fp16.")
+    if precision == "auto":
+        return "bf16" if has_bf16 else "fp16"
+    return precision

@@ -6,33 +6,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from txl_dist.attention import Operands
 from txl_dist.attention.plain import probabilities
 from txl_dist.config import CompressConfig, ModelConfig
-from txl_dist.model.ablations import make_layer
 from txl_dist.model.adaptive import AdaptiveEmbedding, AdaptiveSoftmax
 from txl_dist.model.compression import Compressor, compress_evicted
-from txl_dist.model.layer import Layers, attention_biases
+from txl_dist.model.layer import Layer, LayerCache, Layers, attention_biases
 from txl_dist.model.memory import Memory
-from txl_dist.model.ops import Dropout, send
-from txl_dist.model.positions import relative_positions
-from txl_dist.model.regularisers import activation_penalties, drop_words
-from txl_dist.model.seeds import DropoutSeeds
-
-
-def usage_of(operands: Operands) -> Tensor:
-    """[B, K]: the attention that each key gets, from all heads and queries together."""
-    return probabilities(*operands).float().sum((1, 2))
+from txl_dist.model.ops import Dropout, to_device
+from txl_dist.model.positions import make_layer, relative_positions
+from txl_dist.model.regularisers import DropoutSeeds, activation_penalties, drop_words
 
 
 class Output(NamedTuple):
+    """What the model returns for a segment."""
+
     nll: Tensor  # [B, T]: each target's negative log-likelihood
     memory: Memory  # for the next segment
     auxiliary: dict[str, Tensor]  # in training, further losses by name, to add to the mean nll
 
 
 class TransformerXL(nn.Module):
-    """Built from `weights` by parameter name, or else at random from torch's generator."""
+    """The Transformer-XL language model; with `compress`, the Compressive Transformer.
+
+    Its parameters come from `weights` by name, or else at random from torch's generator.
+    A `Memory` goes into each call, and the next one comes out.
+    """
 
     def __init__(
         self,
@@ -41,11 +39,13 @@ class TransformerXL(nn.Module):
         compress: CompressConfig | None = None,
     ) -> None:
         super().__init__()
-        self.config, self.compress = config, compress or CompressConfig()
+        self.config = config
+        self.compress = compress or CompressConfig()
         shares_biases = config.positions == "relative" and not config.untie_r
         self.u_and_v = attention_biases(config) if shares_biases else None
         self.embedding = AdaptiveEmbedding(config)
-        self.layers: Any = Layers(make_layer(config, i) for i in range(config.n_layer))
+        layers = (make_layer(config, i) for i in range(config.n_layer))
+        self.layers: Any = Layers(layers, config.activation_checkpointing)
         self.softmax = AdaptiveSoftmax(config, self.embedding)
         compressed_layers = range(config.n_layer if self.compress.cmem_len else 0)
         self.compressors: Any = nn.ModuleList(
@@ -56,6 +56,7 @@ class TransformerXL(nn.Module):
             Dropout(config.dropout if rate is None else rate, config.variational_dropout)
             for rate in (config.dropout_in, config.dropout_out)
         )
+        self.trained_lengths: tuple[int, int] | None = None  # for `LanguageModel`'s defaults
         if weights is not None:
             self._load(weights)
         elif not next(self.parameters()).is_meta:
@@ -77,8 +78,9 @@ class TransformerXL(nn.Module):
         seeds: DropoutSeeds | None = None,
         tail_rows: Sequence[int] | None = None,
     ) -> Output:
-        """`tokens`, `targets` and `starts` (true where a document begins) are [B, T].
+        """The losses on a segment, and the next memory.
 
+        `tokens`, `targets` and `starts` (true where a document begins) are [B, T].
         Leave them in host memory, which spares a GPU a stall, or else give the softmax its
         `tail_rows`. Without `seeds`, dropout draws from torch's generator.
         """
@@ -89,6 +91,17 @@ class TransformerXL(nn.Module):
         nll = self.softmax(self.output_dropout(h, seeds.output), targets, tail_rows)
         return Output(nll, memory, auxiliary)
 
+    def logits(self, ids: Tensor, memory: Memory, **options: Any) -> tuple[Tensor, Memory]:
+        """Each next token's log-probabilities [B, T, vocab_size], and the next memory."""
+        h, memory = self.forward_hidden(ids, memory, **options)
+        seeds = options.get("seeds") or DropoutSeeds()
+        return self.softmax.log_probabilities(self.output_dropout(h, seeds.output)), memory
+
+    def forward_hidden(self, ids: Tensor, memory: Memory, **options: Any) -> tuple[Tensor, Memory]:
+        """The last layer's output [B, T, d_model], and the next memory. Options as `forward`."""
+        options.pop("tail_rows", None)
+        return self.encode(torch.as_tensor(ids), memory, **options)[:2]
+
     def encode(
         self,
         tokens: Tensor,
@@ -98,26 +111,44 @@ class TransformerXL(nn.Module):
         clamp_len: int | None = None,
         seeds: DropoutSeeds | None = None,
     ) -> tuple[Tensor, Memory, dict[str, Tensor]]:
-        """As `forward`, but up to the last layer's output [B, T, d_model]."""
-        config, length, device = self.config, tokens.size(1), memory.filled.device
+        """As `forward_hidden`, and third the loss that trains a learnt compression."""
+        config = self.config
+        length = tokens.size(1)
+        device = memory.filled.device
         seeds = seeds or DropoutSeeds()
         h = self.embedding(tokens, device)
         if self.training:
             h = self.input_dropout(drop_words(h, tokens, config, seeds.words), seeds.input)
         table = relative_positions(memory.capacity + length, config.d_model, clamp_len, device)
         positions = self.position_dropout(table.to(h.dtype)[None], seeds.positions)[0]
-        starts = None if starts is None else send(starts, device)
+        starts = None if starts is None else to_device(starts, device)
         first_key = memory.first_keys(length, same_length, starts)
 
         outputs = self.layers(h, memory.rows, positions, first_key, self.u_and_v, seeds.layers)
         layer_inputs = [h, *outputs[:-1]]
+        if outputs[-1].requires_grad and not torch.compiler.is_compiling():
+            lengths = (length, memory.mem_len)
+            outputs[-1].register_hook(lambda _: self._record_lengths(*lengths))
         usage = []
         if memory.cmem_len and self.compress.function == "most_used":
-            with torch.no_grad():
-                for layer, own, rows in zip(self.layers, layer_inputs, memory.rows, strict=True):
-                    inputs = layer.gather(own, rows, positions, first_key)
-                    usage.append(usage_of(layer.operands(*inputs, self.u_and_v)))
+            usage = [
+                self.usage(layer, own, rows, positions, first_key)
+                for layer, own, rows in zip(self.layers, layer_inputs, memory.rows, strict=True)
+            ]
         return outputs[-1], *self.remember(layer_inputs, memory, starts, usage)
+
+    def forward_cached(
+        self, tokens: Tensor, first_key: Tensor, caches: Sequence[LayerCache]
+    ) -> list[Tensor]:
+        """For inference with caches in place of a memory: each layer's input, then the output."""
+        h = self.embedding(tokens, first_key.device)
+        return [h, *self.layers(h, None, None, first_key, self.u_and_v, caches=caches)]
+
+    @torch.no_grad()
+    def usage(self, layer: Layer, *inputs: Any, cache: LayerCache | None = None) -> Tensor:
+        """[B, K]: the attention that each of a layer's keys gets, from all heads and queries."""
+        operands = layer.operands(*inputs, self.u_and_v, cache=cache)
+        return probabilities(*operands).float().sum((1, 2))
 
     def remember(
         self,
@@ -135,11 +166,17 @@ class TransformerXL(nn.Module):
         return memory.after(layer_inputs, starts, compressed), loss
 
     def empty_memory(self, lanes: int, mem_len: int, cmem_len: int | None = None) -> Memory:
-        """`cmem_len` is the model's own unless given."""
+        """The memory to start from, with no row filled. `cmem_len` is the model's unless given."""
         cmem_len = self.compress.cmem_len if cmem_len is None else cmem_len
-        like, shape = next(self.parameters()), (lanes, cmem_len + mem_len, self.config.d_model)
+        like = next(self.parameters())
+        shape = (lanes, cmem_len + mem_len, self.config.d_model)
         rows = tuple(like.new_zeros(shape) for _ in self.layers)
         return Memory(rows, like.new_zeros(lanes, dtype=torch.long), cmem_len)
+
+    def _record_lengths(self, tgt_len: int, mem_len: int) -> None:
+        """Called in the backward pass. A last segment may be short, so the longest counts."""
+        longest, before = self.trained_lengths or (0, mem_len)
+        self.trained_lengths = (max(tgt_len, longest) if before == mem_len else tgt_len, mem_len)
 
     @torch.no_grad()
     def _initialise(self) -> None:

@@ -11,7 +11,8 @@ from txl_dist.model.adaptive import LOGITS_AT_ONCE
 from txl_dist.model.counts import count_parameters
 
 USABLE_SHARE = 0.85  # the rest is for fragmentation and the estimate's own error
-CPU_RUNTIME, GPU_RUNTIME = 0.8 * 2**30, 2 * 2**30  # libraries, and buffers for reducing and saving
+CPU_RUNTIME = 0.8 * 2**30
+GPU_RUNTIME = 2 * 2**30  # libraries, and buffers for reducing and saving
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Placement:
-    ranks: int
+    """The ranks that a run would have."""
+
+    world_size: int
     precision: str
     on_gpu: bool
 
@@ -46,21 +49,23 @@ def stored_bytes(config: Config, place: Placement) -> int:
 
 
 def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footprint:
-    model, stage = config.model, config.engine.zero_stage
+    model = config.model
+    stage = config.engine.zero_stage
     parameters = count_parameters(config)
     compute = 4 if place.precision == "fp32" else 2
-    autocast, stored = uses_autocast(config), stored_bytes(config, place)
+    autocast = uses_autocast(config)
+    stored = stored_bytes(config, place)
 
-    weights = stored * parameters / (place.ranks if stage == 3 else 1)
-    gradients = stored * parameters / (place.ranks if stage >= 2 else 1)
+    weights = stored * parameters / (place.world_size if stage == 3 else 1)
+    gradients = stored * parameters / (place.world_size if stage >= 2 else 1)
     # Adam's moments; ZeRO adds a master copy and, during the update, a flat fp32 gradient.
-    optimizer = (8 if autocast else 16) * parameters / (place.ranks if stage else 1)
+    optimizer = (8 if autocast else 16) * parameters / (place.world_size if stage else 1)
     if place.on_gpu and config.engine.offload != "none":
         optimizer = 0
     if place.on_gpu and config.engine.offload == "all":
         weights = 0
 
-    lanes = config.train.batch_size // place.ranks
+    lanes = config.train.batch_size // place.world_size
     remembered = config.train.mem_len + config.compress.cmem_len
     memory_per_lane = stored * model.n_layer * remembered * model.d_model
     # Autocast also holds 16-bit copies of the weights, and an fp32 residual stream.
@@ -76,8 +81,10 @@ def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footpri
 
 
 def _activations(config: Config, place: Placement, lanes: int, compute: int, stored: int) -> float:
-    model, T = config.model, config.train.tgt_len
-    K, d_heads = config.compress.cmem_len + config.train.mem_len + T, model.n_head * model.d_head
+    model = config.model
+    T = config.train.tgt_len
+    K = config.compress.cmem_len + config.train.mem_len + T
+    d_heads = model.n_head * model.d_head
     tiled = model.attention == "tiled" or (model.attention == "auto" and not place.on_gpu)
     # Bytes kept for each score, and needed only while one layer runs.
     kept, passing = (4 * (K - T / 2 + 32) / K, 0) if tiled else (compute, 4 * compute)
@@ -103,14 +110,14 @@ def _activations(config: Config, place: Placement, lanes: int, compute: int, sto
 
 def largest_micro_batch(config: Config, place: Placement, capacity: float) -> int | None:
     """The largest share of a rank's lanes that fits in `capacity` bytes, if any does."""
-    for size in reversed(divisors(config.train.batch_size // place.ranks)):
+    for size in reversed(divisors(config.train.batch_size // place.world_size)):
         if estimate(config, place, size).total <= USABLE_SHARE * capacity:
             return size
     return None
 
 
-def capacity_of(device: torch.device, ranks_on_host: int) -> float:
-    """Total memory, not free memory, so that a restart makes the same choice."""
+def capacity_of(device: torch.device, local_world_size: int) -> float:
+    """A rank's total memory. Free memory would vary, and a restart must make the same choice."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total / ranks_on_host
+    return psutil.virtual_memory().total / local_world_size

@@ -18,9 +18,9 @@ SHARE_FOR_SAVES = 0.05  # of a run's time, at the suggested interval
 def plan(
     config: Config, place: Placement, hardware: Hardware, price: float | None = None
 ) -> dict[str, Any]:
-    """`price` is for one GPU and one hour."""
+    """All the figures of `txl plan`, by name. `price` is for one GPU and one hour."""
     train = config.train
-    lanes = lanes_of_rank(train.batch_size, 0, place.ranks)
+    lanes = lanes_of_rank(train.batch_size, 0, place.world_size)
     pinned = 1 if train.micro_batch_size == "auto" else train.micro_batch_size
     micro_batches(lanes, pinned)  # refuses a size that does not divide them
     tokens = train.steps * train.batch_size * train.tgt_len
@@ -30,8 +30,8 @@ def plan(
     step = timing.step_cost(config, place, passes, hardware)
 
     counts = divisors(train.batch_size // pinned)
-    scaling = [_on_gpus(config, replace(place, ranks=count), hardware) for count in counts]
-    own = scaling[counts.index(place.ranks)]
+    scaling = [_on_gpus(config, replace(place, world_size=count), hardware) for count in counts]
+    own = scaling[counts.index(place.world_size)]
     fitting = [row for row in scaling if row["fits"]] or scaling
     shortest = min(row["hours"] for row in fitting)
     enough = next(row["gpus"] for row in fitting if row["hours"] <= NEARLY_FASTEST * shortest)
@@ -41,7 +41,7 @@ def plan(
     save_s = checkpoint / timing.DISK_BYTES_PER_S
     return {
         "parameters": count_parameters(config),
-        "gpus": place.ranks,
+        "gpus": place.world_size,
         "valid_gpu_counts": counts,
         "lanes_per_gpu": len(lanes),
         "tokens_per_gpu": len(lanes) * train.tgt_len,
@@ -60,7 +60,7 @@ def plan(
         "checkpoint_gib": checkpoint / 2**30,
         "disk_gib": most_checkpoints * checkpoint / 2**30,
         "suggested_checkpoint_every": _round_up(save_s / SHARE_FOR_SAVES / step.total),
-        "suggested_eval_lanes": _fastest_lanes(config, place.ranks, hardware),
+        "suggested_eval_lanes": _fastest_lanes(config, place.world_size, hardware),
         "most_useful_gpus": enough,
         "estimated_scaling": scaling,
         "warnings": _warnings(config, place, step, chosen["fits"]),
@@ -69,28 +69,32 @@ def plan(
 
 def _on_gpus(config: Config, place: Placement, hardware: Hardware) -> dict[str, Any]:
     memory = _at_stage(config, config.engine.zero_stage, place, hardware.capacity)
-    passes = config.train.batch_size // place.ranks // memory["micro_batch_size"]
-    step, steps = timing.step_cost(config, place, passes, hardware), config.train.steps
+    passes = config.train.batch_size // place.world_size // memory["micro_batch_size"]
+    step = timing.step_cost(config, place, passes, hardware)
+    steps = config.train.steps
     seconds = steps * step.total
     validations = math.ceil(steps / config.eval.every) if config.eval.every else 0
     if tokens := config.eval.valid_tokens:
-        seconds += validations * timing.validation_seconds(config, place.ranks, tokens, hardware)
-    every, minutes = config.checkpoint.every, config.checkpoint.every_minutes
+        seconds += validations * timing.validation_seconds(
+            config, place.world_size, tokens, hardware
+        )
+    every = config.checkpoint.every
+    minutes = config.checkpoint.every_minutes
     # A validation that is the best so far is saved too, and most are.
     saves = max(every and steps / every, minutes and seconds / 60 / minutes, validations, 1)
     seconds += saves * timing.checkpoint_bytes(config, place) / timing.DISK_BYTES_PER_S
     return {
-        "gpus": place.ranks,
+        "gpus": place.world_size,
         "step_ms": 1000 * step.total,
         "busy_share": step.compute / step.total,
         "hours": seconds / 3600,
-        "gpu_hours": place.ranks * seconds / 3600,
+        "gpu_hours": place.world_size * seconds / 3600,
         "fits": memory["fits"],
     }
 
 
 def _fastest_lanes(config: Config, gpus: int, hardware: Hardware) -> int:
-    """More lanes than GPUs would only read more text twice."""
+    """The `eval.lanes` that validates fastest. More than the GPUs would only re-read more text."""
     tokens = config.eval.valid_tokens
     if tokens is None:
         return gpus

@@ -1,4 +1,4 @@
-"""Estimates the time of a step, a validation and a save. docs/performance.md gives the model."""
+"""Estimates the time of a step, a validation and a save. docs/recipes.md gives the model."""
 
 import math
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from txl_dist.model.counts import (
     parameter_shapes,
     training_flops_per_token,
 )
-from txl_dist.model.precision import DTYPES
+from txl_dist.model.ops import DTYPES
 from txl_dist.planning.memory import Placement, stored_bytes
 
-# The host's seconds, from `txl bench host` on a 2.0 GHz Xeon.
-HOST_S_FOR_A_LAYER = {"compiled": 1.0e-3, "eager": 4.0e-3, "zero_3": 12e-3}  # in each micro-batch
-HOST_S_FOR_AN_UPDATE = 4e-3
-HOST_S_FOR_THE_LOOP = 1e-3  # all that remains beside a CUDA graph, whose launch is left out
+# The host's seconds, from the `txl bench host` figures in docs/performance.md.
+HOST_S_FOR_A_LAYER = {"compiled": 2.0e-3, "eager": 8.7e-3, "zero_3": 34e-3}  # in each micro-batch
+HOST_S_FOR_AN_UPDATE = 6.4e-3
+HOST_S_FOR_THE_LOOP = 1.7e-3  # all that remains beside a CUDA graph, whose launch is left out
 
 DISK_BYTES_PER_S = 1e9  # assumed, for all ranks together
 BACKWARD_SHARE = 2 / 3  # of a pass's time
@@ -35,7 +35,7 @@ class Hardware:
 
 
 class StepCost(NamedTuple):
-    """In seconds, apart from the bytes."""
+    """A step's times in seconds, and the bytes that it sends."""
 
     total: float
     compute: float
@@ -47,7 +47,8 @@ class StepCost(NamedTuple):
 
 def step_cost(config: Config, place: Placement, passes: int, hardware: Hardware) -> StepCost:
     """The mean over a run, whose late steps may share an update. `passes` are those of a step."""
-    optim, steps = config.optim, config.train.steps
+    optim = config.optim
+    steps = config.train.steps
     late = max(steps - optim.update_every_after, 0)
     alone = _update_cost(config, place, passes, hardware, steps=1)
     shared = _update_cost(config, place, passes, hardware, optim.update_every)
@@ -59,9 +60,10 @@ def step_cost(config: Config, place: Placement, passes: int, hardware: Hardware)
 def _update_cost(
     config: Config, place: Placement, passes: int, hardware: Hardware, steps: int
 ) -> StepCost:
-    train, stage = config.train, config.engine.zero_stage
+    train = config.train
+    stage = config.engine.zero_stage
     passes *= steps
-    tokens = steps * train.batch_size // place.ranks * train.tgt_len
+    tokens = steps * train.batch_size // place.world_size * train.tgt_len
     compute = tokens * training_flops_per_token(config) / (hardware.tflops * 1e12)
     sent = _bytes_sent(config, place, passes)
     reduce, gather = (amount / (hardware.bandwidth * 1e9) for amount in sent)
@@ -87,15 +89,17 @@ def _update_cost(
 
 def _bytes_sent(config: Config, place: Placement, passes: int) -> tuple[float, float]:
     """What one rank sends on a ring for an update: for the gradients, and for the weights."""
-    engine, parameters = config.engine, count_parameters(config)
-    stage, fairscale = engine.zero_stage, engine.name == "fairscale"
+    engine = config.engine
+    parameters = count_parameters(config)
+    stage = engine.zero_stage
+    fairscale = engine.name == "fairscale"
     # An all-reduce is two rounds of the ring. A reduce-scatter or an all-gather is one.
     gradient_rounds = [2, 1 + fairscale, 1 if fairscale else passes, passes][stage]
     gathered = parameters if stage else 0
     if stage == 3:
         sizes = (shape.numel() for shape in parameter_shapes(config).values())
         gathered += (passes - 1) * sum(size for size in sizes if size > ZERO_3_KEEPS_UP_TO)
-    share = (place.ranks - 1) / place.ranks
+    share = (place.world_size - 1) / place.world_size
     gradient_bytes = DTYPES[engine.reduces_in(place.precision)].itemsize
     return (
         share * gradient_rounds * parameters * gradient_bytes,
@@ -104,7 +108,7 @@ def _bytes_sent(config: Config, place: Placement, passes: int) -> tuple[float, f
 
 
 def validation_seconds(config: Config, gpus: int, tokens: int, hardware: Hardware) -> float:
-    """The busiest GPU's. Each lane first reads again the text that its memory depends on."""
+    """The busiest GPU's time. Each lane first re-reads the text that its memory depends on."""
     settings = config.resolved_eval()
     own = tokens / settings.lanes
     before = min(receptive_field(config.model, config.compress, settings), tokens - own)

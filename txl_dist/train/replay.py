@@ -7,11 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from txl_dist import console
 from txl_dist.cluster.group import Group
+from txl_dist.console import log
 from txl_dist.errors import one_line
 from txl_dist.model.cuda_graph import CudaGraph
-from txl_dist.train.engines.base import Engine, Losses
+from txl_dist.train.engines.base import Engine
+from txl_dist.train.task import Losses
 
 # Atomic additions make two runs of a step differ a little, and Adam's first step magnifies that
 # where a gradient is near zero. A graph that misses some work is off by the whole change.
@@ -20,7 +21,7 @@ STATE_TOLERANCE = 0.25  # as a share of what the step changes in a tensor
 
 
 class StepResult(NamedTuple):
-    """On the device, and valid until the next step."""
+    """A step's losses and norm. They are on the device, and valid until the next step."""
 
     losses: list[Losses]  # of each micro-batch
     norm: Tensor | None  # of the gradient, if the step updates
@@ -31,7 +32,7 @@ class StepResult(NamedTuple):
 
 
 class Replay:
-    """Calling it takes one step. Call it on all ranks: they capture, or give up, together."""
+    """A step that is replayed from a graph where it can be. All ranks must call it together."""
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class Replay:
         if self._graph is None:
             return self._step() if self._failed else self._step_and_capture()
         result = self._graph.replay()
-        if self._group.size > 1:
+        if self._group.world_size > 1:
             # NCCL's watchdog does not see captured collectives. If they hang, this one times out.
             dist.all_reduce(self._probe)
         return result
@@ -75,7 +76,7 @@ class Replay:
             failure = self._group.first(self._compare(before, result))
             self._checked = True
         if failure:
-            console.warn(
+            log.warning(
                 f"Steps run slower without a CUDA graph, which {failure}. "
                 "engine.cuda_graphs=false skips the attempt, and any memory that it still holds."
             )
@@ -116,7 +117,7 @@ class Replay:
         return [tensor.detach() for tensor in (*self._engine.local_state(), *self._other_state)]
 
     def _snapshot(self) -> list[Tensor]:
-        """In host memory, since the step may need all of the GPU's."""
+        """A copy of the state in host memory, since the step may need all of the GPU's."""
         return [tensor.to("cpu", copy=True) for tensor in self._state()]
 
     def _restore(self, snapshot: list[Tensor]) -> None:

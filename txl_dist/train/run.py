@@ -1,71 +1,91 @@
-"""One start of a run, from claiming its folder to the closing words."""
+"""One start of a run: lock its folder, set it up, train."""
 
 import os
-import shlex
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
-from txl_dist import console
-from txl_dist.cluster.group import Group
+from txl_dist import files
+from txl_dist.cluster.group import Group, join
+from txl_dist.cluster.rank_info import get_rank_info
 from txl_dist.cluster.stop import PASSED_ON, STOP
-from txl_dist.config import Config
+from txl_dist.config import Config, load_config, override
+from txl_dist.console import log
 from txl_dist.errors import EXIT_STOPPED, TxlError, UserError, one_line
-from txl_dist.train.claim import claim, is_claimed_by
-from txl_dist.train.plan import plan_run, run_folder
+from txl_dist.train.checkpointing.run_lock import is_locked_by, lock_run_dir
+from txl_dist.train.setup import Components, set_up_run
 from txl_dist.train.trainer import Trainer
 
 
-def train(config: Config, group: Group, deepspeed_extras: dict[str, Any] | None = None) -> int:
-    """Starts or resumes the run, and returns the exit status."""
-    if config.run.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    folder = run_folder(config)
-    with ExitStack() as held:
-        holder = group.on_leader(lambda: held.enter_context(claim(folder)))
-        with group.together():
-            if not is_claimed_by(folder, holder):
+class TrainResult(NamedTuple):
+    """How a start of a run ended."""
+
+    folder: Path
+    step: int
+    finished: bool  # false if a signal stopped it; the same call resumes
+    valid_loss: float | None  # if the last step was validated
+
+
+def train_from_python(
+    source: str | Path | Config | None, overrides: Sequence[str], *components: Any
+) -> TrainResult:
+    if dist.is_initialized():
+        raise UserError(
+            "train() starts torch.distributed itself. Destroy your process group first."
+        )
+    if isinstance(source, Config):
+        config = override(source, overrides)
+    elif isinstance(source, str) and "=" in source and not Path(source).is_file():
+        config = load_config(None, [source, *overrides])
+    else:
+        config = load_config(source, overrides)
+    if get_rank_info().launcher != "alone":
+        STOP.watch_launcher()
+    with STOP.listening(), join(get_rank_info(), config.run.timeout_s) as group:
+        return run(config, group, Components(*components))[0]
+
+
+def run(config: Config, group: Group, components: Components) -> tuple[TrainResult, Trainer]:
+    """Starts or resumes the run."""
+    folder = files.user_path(config.run.dir)
+    with ExitStack() as stack:
+        if config.run.deterministic and not torch.are_deterministic_algorithms_enabled():
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
+            stack.callback(torch.use_deterministic_algorithms, False)
+        owner = group.run_on_rank0(lambda: stack.enter_context(lock_run_dir(folder)))
+        with group.sync_errors():
+            if not is_locked_by(folder, owner):
                 raise UserError(
                     f"Rank {group.rank} does not see rank 0's {folder}. "
                     "Put run.dir on a file system that all nodes share."
                 )
-        plan = plan_run(config, group, deepspeed_extras or {})
-        console.say(plan.describe(group.size))
-        if plan.resumed:
-            console.say(f"Resuming from step {plan.first_step:,} ({plan.resumed.folder})")
-        trainer = Trainer(plan, group)
-        if _run(trainer):
-            _summarise(trainer)
-            return 0
-    reason = next(why for why in group.gather(STOP.reason) if why not in (None, PASSED_ON))
-    console.say(f"Stopped at step {trainer.state.step:,} on {reason}. The same command resumes.")
-    return EXIT_STOPPED
+        trainer = Trainer(set_up_run(config, group, components), group)
+        finished = _train(trainer)
+    state = trainer.state
+    if not finished:
+        reason = next(why for why in group.gather(STOP.reason) if why not in (None, PASSED_ON))
+        log.info(f"Stopped at step {state.step:,} on {reason}. The same command resumes.")
+    elif skipped := state.engine.counters.skipped_in_a_row:
+        log.warning(f"The last {skipped:,} update(s) had non-finite gradients, and were skipped.")
+    return TrainResult(folder, state.step, finished, state.valid_loss), trainer
 
 
-def _run(trainer: Trainer) -> bool:
+def _train(trainer: Trainer) -> bool:
     try:
         return trainer.run()
     except TxlError:
         raise
     except Exception as error:
         # A signal to the whole job also kills a compiler at work, which fails the first step.
-        if STOP.reason is None or trainer.state.step > trainer.plan.first_step + 1:
+        if STOP.reason is None or trainer.state.step > trainer.setup.first_step + 1:
             raise
-        console.say(
+        log.error(
             f"Stopped in the first step on {STOP.reason} ({one_line(error)}). "
-            "The same command resumes.",
-            even_if_muted=True,
+            "The same command resumes."
         )
         raise SystemExit(EXIT_STOPPED) from None
-
-
-def _summarise(trainer: Trainer) -> None:
-    state, plan = trainer.state, trainer.plan
-    if skipped := state.engine.counters.skipped_in_a_row:
-        console.warn(f"The last {skipped:,} update(s) had non-finite gradients, and were skipped.")
-    console.result(f"Trained {state.step:,} of {plan.config.train.steps:,} steps, in {plan.folder}")
-    if state.valid_loss is not None:
-        console.result(f"Validation: {trainer.report.phrase(state.valid_loss)}{plan.corpus.caveat}")
-    console.result(f"To see the curves: tensorboard --logdir {shlex.quote(str(plan.folder))}")

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from txl_dist.attention.dropout import threshold
 from txl_dist.attention.fused import kernels
-from txl_dist.attention.fused.configs import KernelConfig, Shape, Variant
-from txl_dist.attention.fused.samples import sample_tensors
+from txl_dist.attention.fused.configs import KernelConfig, Shape, Variant, sample_tensors
 
 
 class Inputs(NamedTuple):

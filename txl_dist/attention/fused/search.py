@@ -13,12 +13,13 @@ import triton
 from triton.runtime import driver
 from triton.testing import do_bench
 
-from txl_dist import console, files
+from txl_dist import files
 from txl_dist.attention.fused import kernels
 from txl_dist.attention.fused.configs import Configs, KernelConfig, Shape, Variant, default_configs
 from txl_dist.attention.fused.launch import Launch, sample_launches
 from txl_dist.attention.fused.resources import resources
 from txl_dist.cluster.group import Group
+from txl_dist.console import log
 from txl_dist.errors import one_line
 
 CACHE_VERSION = 1
@@ -36,14 +37,14 @@ def best_configs(variant: Variant, shape: Shape, group: Group) -> Configs | None
     gpus = sorted(set(group.gather(_gpu_name(group.device))))
     key = _cache_key(gpus, variant, shape)
     # Rank 0's cache decides, since hosts need not share a file system.
-    configs = group.gather(_read_cache(key, variant) if group.is_leader else None)[0]
+    configs = group.gather(_read_cache(key, variant) if group.is_rank0 else None)[0]
     if configs is None:
-        console.say(f"Timing {len(CANDIDATES)} kernel configurations. The choice will be cached.")
+        log.info(f"Timing {len(CANDIDATES)} kernel configurations. The choice will be cached.")
         errors: list[str] = []
         configs = search(partial(_measure, variant, shape, group.device, errors), group)
         if error := next(filter(None, group.gather(errors[:1])), None):
-            console.warn(f"The search skipped kernel configurations that failed ({error[0]}).")
-        if configs and group.is_leader:
+            log.warning(f"The search skipped kernel configurations that failed ({error[0]}).")
+        if configs and group.is_rank0:
             _write_cache(key, configs)
     return configs
 
@@ -140,4 +141,4 @@ def _write_cache(key: dict[str, Any], configs: Configs) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         files.replace_text(path, json.dumps(entry, indent=1) + "\n")
     except OSError as error:
-        console.warn(f"The kernel search's result could not be cached ({one_line(error)}).")
+        log.warning(f"The kernel search's result could not be cached ({one_line(error)}).")

@@ -28,13 +28,15 @@ def from_original(state: Mapping[str, Tensor], config: ModelConfig) -> dict[str,
         weights["u_and_v"] = torch.stack([state["r_w_bias"], state["r_r_bias"]])
     for i in range(config.n_layer):
         layer = {ours: state[f"layers.{i}.{theirs}"] for ours, theirs in _LAYER_NAMES.items()}
-        attention, width = f"layers.{i}.dec_attn", config.n_head * config.d_head
+        attention = f"layers.{i}.dec_attn"
+        width = config.n_head * config.d_head
         if relative:
             layer["position.weight"] = state[f"{attention}.r_net.weight"]
             query, key_value = state[f"{attention}.qkv_net.weight"].tensor_split([width])
         else:
             query, key_value = (state[f"{attention}.{net}.weight"] for net in ("q_net", "kv_net"))
-        layer["query.weight"], layer["key_value.weight"] = query, key_value
+        layer["query.weight"] = query
+        layer["key_value.weight"] = key_value
         if config.untie_r:
             biases = [state[f"layers.{i}.dec_attn.{name}"] for name in ("r_w_bias", "r_r_bias")]
             layer["u_and_v"] = torch.stack(biases)

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from txl_dist.checkpoint.importers.inert_pickle import Bag, StoredTensor, read_pickle
 from txl_dist.errors import UserError
-from txl_dist.text import read_text
 
-ORIGINAL, NVIDIA, HUGGING_FACE = "the original code", "NVIDIA", "Hugging Face"
+ORIGINAL = "the original code"
+NVIDIA = "NVIDIA"
+HUGGING_FACE = "Hugging Face"
 _USUAL_NAMES = (
     "model.safetensors",
     "pytorch_model.bin",
@@ -26,6 +27,8 @@ _USUAL_NAMES = (
 
 @dataclass
 class Foreign:
+    """Another code base's checkpoint: its tensors, settings and vocabulary."""
+
     path: Path
     source: str
     state: dict[str, Tensor]  # under the original's names
@@ -45,7 +48,8 @@ def recognise(path: Path) -> Foreign:
         raise UserError(f"{path} is damaged, or is not a checkpoint: {error}.") from None
     foreign.state = {name.removeprefix("module."): t for name, t in foreign.state.items()}
     if any(name.startswith("transformer.") for name in foreign.state):
-        foreign.source, foreign.settings = HUGGING_FACE, _hugging_face_settings(path)
+        foreign.source = HUGGING_FACE
+        foreign.settings = _hugging_face_settings(path)
         foreign.state = {name.removeprefix("transformer."): t for name, t in foreign.state.items()}
     if "crit.out_layers_biases.0" in foreign.state:
         foreign.source = NVIDIA
@@ -70,7 +74,8 @@ def _from_pickle(path: Path) -> Foreign:
             raise ValueError("its object is not a torch module")
         return Foreign(path, ORIGINAL, dict(_parameters(module)), _module_settings(module))
     if "model_state" in content:
-        state, settings = _tensors(content["model_state"]), dict(content.get("model_config", {}))
+        state = _tensors(content["model_state"])
+        settings = dict(content.get("model_config", {}))
         return Foreign(path, NVIDIA, state, settings, content.get("vocab"))
     return Foreign(path, ORIGINAL, _tensors(content))
 
@@ -107,7 +112,7 @@ def _hugging_face_settings(weights: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UserError(f"{weights} is a Hugging Face checkpoint, and needs its {path}.")
     try:
-        stated = dict(json.loads(read_text(path)))
+        stated = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is not a JSON object: {error}.") from None
     # The library leaves out of the file some values that equal its defaults.

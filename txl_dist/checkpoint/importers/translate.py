@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from txl_dist import console
 from txl_dist.checkpoint.importers.original import from_original
 from txl_dist.checkpoint.importers.recognise import HUGGING_FACE, NVIDIA, Foreign
 from txl_dist.config import Config, ModelConfig, build_config, override
 from txl_dist.config.load import parse_overrides
+from txl_dist.console import log
 from txl_dist.errors import UserError
 from txl_dist.model.counts import parameter_shapes
 
@@ -28,7 +28,7 @@ def translate(foreign: Foreign, overrides: list[str]) -> tuple[Config, dict[str,
         if (value := foreign.settings.get(name, allowed[0])) not in allowed:
             raise UserError(f"{foreign.path} has {name}={value}, which txl_dist does not support.")
     if not foreign.settings and "model.pre_lnorm" not in parse_overrides(overrides):
-        console.warn(
+        log.warning(
             f"{foreign.path} holds only tensors. Assuming post-norm layers and the default "
             "lengths; say otherwise with model.pre_lnorm=true, train.mem_len=N and the like."
         )
@@ -64,7 +64,7 @@ def _numbered(state: dict[str, Tensor], pattern: str) -> list[Tensor]:
 
 
 def _shape(state: dict[str, Tensor], foreign: Foreign) -> dict[str, Any]:
-    """From the tensors, as far as they tell."""
+    """The model's config keys, as far as the tensors' shapes tell them."""
     tables = _numbered(state, "word_emb.emb_layers.{}.weight")
     expansions = _numbered(state, "layers.{}.pos_ff.CoreNet.0.weight")
     relative = foreign.settings.get("attn_type", 0) == 0
@@ -76,7 +76,8 @@ def _shape(state: dict[str, Tensor], foreign: Foreign) -> dict[str, Any]:
             f"{foreign.path} has absolute positions and memory, which is not supported."
         )
     else:
-        n_head, d_head = foreign.settings["n_head"], foreign.settings["d_head"]
+        n_head = foreign.settings["n_head"]
+        d_head = foreign.settings["d_head"]
     *cutoffs, vocab_size = accumulate(map(len, tables))
     shape = {
         "n_layer": len(expansions),

@@ -4,11 +4,12 @@ import string
 from pathlib import Path
 from typing import Any
 
-from txl_dist import console
 from txl_dist.checkpoint.importers.inert_pickle import Bag, read_pickle
 from txl_dist.checkpoint.importers.recognise import Foreign
-from txl_dist.data.tokenizers import ByteTokenizer, Tokenizer, WordTokenizer
-from txl_dist.data.vocabulary import read_word_list
+from txl_dist.console import log
+from txl_dist.data.prepare.vocabulary import read_word_list
+from txl_dist.data.tokenizers import Tokenizer
+from txl_dist.data.tokenizers.basic import ByteTokenizer, WordTokenizer
 from txl_dist.errors import UserError
 
 _BESIDE_THE_WEIGHTS = ("vocab.pkl", "vocab.bin", "vocab.txt", "cache.pt")
@@ -21,11 +22,12 @@ def find_tokenizer(foreign: Foreign, named: Path | None, size: int) -> Tokenizer
     if path and path.suffix in (".pkl", ".bin", ".pt"):
         symbols, lowercase = _from_object(read_pickle(path), path)
     elif path:
-        symbols, lowercase = read_word_list(path), False
+        symbols = read_word_list(path)
+        lowercase = False
     elif foreign.vocabulary:
         symbols, lowercase = _from_object(foreign.vocabulary, foreign.path)
     else:
-        console.warn("No vocabulary was found (see --vocab), so each token is spelt as its id.")
+        log.warning("No vocabulary was found (see --vocab), so each token is spelt as its id.")
         return WordTokenizer.from_symbols([str(token) for token in range(size)])
     if len(symbols) != size:
         raise UserError(

@@ -7,13 +7,15 @@ from txl_dist.data.download import Checksum
 
 
 class Download(NamedTuple):
+    """An archive or a file to fetch."""
+
     url: str
     checksum: Checksum
     most_bytes: int
 
 
 class Part(NamedTuple):
-    """One role in a dataset. With several files, the checksum is of their checksums joined."""
+    """The files of one split or vocabulary. With several, their checksums are hashed together."""
 
     files: tuple[str, ...]
     checksum: Checksum
@@ -22,6 +24,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
+    """A benchmark's downloads and parts."""
+
     parts: dict[str, Part]
     downloads: tuple[Download, ...]
     getdata_folder: str

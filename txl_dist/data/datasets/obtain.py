@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from txl_dist import console, files
-from txl_dist.data.archives import ExpansionLimit, members
+from txl_dist.console import log
 from txl_dist.data.datasets.catalog import Dataset, Download, Part
 from txl_dist.data.download import download
+from txl_dist.data.sources.archives import ExpansionLimit, members
 from txl_dist.errors import UserError
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 
 
 class Copy(NamedTuple):
+    """A dataset's files on disk, and how they differ from the canonical ones."""
+
     files: dict[str, list[Path]]  # by role
     flaws: list[str]  # how it differs from the canonical dataset
 
@@ -26,7 +29,7 @@ def download_dataset(dataset: Dataset, folder: Path, mirror: str | None) -> list
 def _download(source: Download, folder: Path, mirror: str | None) -> Path:
     name = source.url.rpartition("/")[2]
     url = f"{mirror.rstrip('/')}/{name}" if mirror else source.url
-    console.say(f"Fetching {url} into {folder}")
+    log.info(f"Fetching {url} into {folder}")
     with console.progress(name, source.most_bytes // 2) as bar:
         # An archive may be packed differently: what decides is the files within.
         download(url, folder / name, *source[1:], lambda total: bar.advance(total - bar.done))
@@ -34,7 +37,7 @@ def _download(source: Download, folder: Path, mirror: str | None) -> Path:
 
 
 def find_copy(dataset: Dataset, sources: list[Path], scratch: Path) -> Copy:
-    """`sources` are archives, folders or single files. Archives are unpacked into `scratch`."""
+    """Finds a dataset's files in archives, folders or files. Archives are unpacked in `scratch`."""
     wanted = {name: name for part in dataset.parts.values() for name in part.files}
     wanted |= {part.alias: part.files[0] for part in dataset.parts.values() if part.alias}
     candidates = [path for source in sources for path in _candidates(source, dataset)]
@@ -83,8 +86,9 @@ def _is_canonical(paths: list[Path], part: Part) -> bool:
 
 def unpack(archive: Path, names: Container[str], folder: Path) -> list[Path]:
     """Writes the members with these last names. A member's own path is never used."""
-    limit, written = ExpansionLimit(archive), []
-    console.say(f"Unpacking {archive}")
+    limit = ExpansionLimit(archive)
+    written = []
+    log.info(f"Unpacking {archive}")
     for member, stream in members(archive, limit):
         if member.name in names and folder / member.name not in written:
             limit.copy(stream, folder / member.name)

@@ -10,12 +10,14 @@ from typing import Any
 from urllib.parse import urlencode
 
 from txl_dist import console
-from txl_dist.data.archives import ExpansionLimit, members
+from txl_dist.console import log
 from txl_dist.data.datasets.obtain import Copy
 from txl_dist.data.download import Checksum, download, fetch
+from txl_dist.data.sources.archives import ExpansionLimit, members
 from txl_dist.errors import RunError, UserError
 
-HOST, BUCKET = "https://storage.googleapis.com", "deepmind-gutenberg"
+HOST = "https://storage.googleapis.com"
+BUCKET = "deepmind-gutenberg"
 FOLDERS = {"train": "train", "valid": "validation", "test": "test"}
 BOOKS = {"train": 28_602, "valid": 50, "test": 100}
 WORDS = {"valid": 3_007_061, "test": 6_966_499}  # the benchmark's fixed denominators
@@ -24,11 +26,12 @@ _BOOK = re.compile(r"(train|validation|test)/\w+\.txt")
 
 def download_books(folder: Path, mirror: str | None) -> Path:
     host = (mirror or HOST).rstrip("/")
-    console.say(f"Fetching {host}/{BUCKET} into {folder}")
+    log.info(f"Fetching {host}/{BUCKET} into {folder}")
     books = [book for book in _listing(host) if _BOOK.fullmatch(book["name"])]
 
     def get(book: dict[str, Any]) -> None:
-        url, md5 = f"{host}/{BUCKET}/{book['name']}", base64.b64decode(book["md5Hash"]).hex()
+        url = f"{host}/{BUCKET}/{book['name']}"
+        md5 = base64.b64decode(book["md5Hash"]).hex()
         if not download(url, folder / book["name"], Checksum("md5", md5), int(book["size"])):
             raise RunError(f"{url} does not match the checksum in the bucket's listing.")
 

@@ -8,23 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from txl_dist import console, files
-from txl_dist.data.archives import BLOCK_BYTES
+from txl_dist import files
+from txl_dist.console import log
 from txl_dist.data.corpus import CORPUS, SPLITS, Corpus
 from txl_dist.data.datasets import pg19
 from txl_dist.data.datasets.catalog import CATALOG
 from txl_dist.data.datasets.obtain import Copy, download_dataset, find_copy
-from txl_dist.data.prepare import held_out_size, prepare
-from txl_dist.data.sources import Document, Sources
-from txl_dist.data.subwords import train_subwords
-from txl_dist.data.tokenizers import ByteTokenizer, Tokenizer, WordTokenizer
-from txl_dist.data.vocabulary import (
+from txl_dist.data.prepare.pipeline import held_out_size, prepare
+from txl_dist.data.prepare.vocabulary import (
     FixedVocabulary,
     Limits,
     VocabularyBuilder,
     WordVocabulary,
     read_word_list,
 )
+from txl_dist.data.sources.archives import BLOCK_BYTES
+from txl_dist.data.sources.documents import Document, Sources
+from txl_dist.data.tokenizers import Tokenizer
+from txl_dist.data.tokenizers.basic import ByteTokenizer, WordTokenizer
+from txl_dist.data.tokenizers.bpe import train_subwords
 from txl_dist.errors import RunError, UserError
 
 LM1B_SHUFFLES = 4
@@ -32,6 +34,8 @@ LM1B_SHUFFLES = 4
 
 @dataclass(frozen=True)
 class Request:
+    """What a user asks `txl prepare` to do with a benchmark."""
+
     name: str
     out: Path
     copies: list[Path] = field(default_factory=list)  # on disk already; if none, it is downloaded
@@ -74,7 +78,8 @@ def prepare_dataset(request: Request) -> Corpus:
 
 
 def _obtain(request: Request, scratch: Path) -> Copy:
-    downloads, copies = files.cache_folder() / "downloads" / request.name, request.copies
+    downloads = files.cache_folder() / "downloads" / request.name
+    copies = request.copies
     try:
         if request.name == "pg19":
             copies = copies or [pg19.download_books(downloads, request.mirror)]
@@ -136,10 +141,11 @@ def _sentences(request: Request, copy: Copy) -> _Recipe:
 
 
 def _books(request: Request, copy: Copy) -> _Recipe:
-    splits, words = _sources(copy), pg19.WORDS
+    splits = _sources(copy)
+    words = pg19.WORDS
     if copy.flaws:
         words = {s: sum(len(book.read_bytes().split()) for book in copy.files[s]) for s in words}
-        console.say("Word-level perplexity will count this copy's words between whitespace.")
+        log.info("Word-level perplexity will count this copy's words between whitespace.")
     tokenizer = request.tokenizer or train_subwords(splits["train"])
     return _Recipe(splits, FixedVocabulary(tokenizer), {"words": words})
 

@@ -5,9 +5,8 @@ import sys
 
 from txl_dist.config import CompressConfig, EvalConfig, ModelConfig
 from txl_dist.inference.streams.base import CHUNK, Stream
-from txl_dist.inference.streams.by_segment import CompressiveStream, SegmentStream
+from txl_dist.inference.streams.by_segment import CompressiveStream, SegmentStream, SlidingStream
 from txl_dist.inference.streams.cached import CachedStream
-from txl_dist.inference.streams.sliding import SlidingStream
 from txl_dist.model import TransformerXL
 
 __all__ = ["CHUNK", "Stream", "needs_whole_segments", "open_stream", "receptive_field"]

@@ -13,11 +13,13 @@ CHUNK = 1024  # the most tokens of a lane that are computed at once
 
 
 class Stream(ABC):
-    """Some lanes of text, read in step. Tokens are given in host memory."""
+    """Lanes of text that a frozen model reads side by side. Tokens are given in host memory."""
 
     def __init__(self, model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> None:
         assert not model.training, "cached keys are valid only without dropout"
-        self.model, self.settings, self.lanes = model, settings, lanes
+        self.model = model
+        self.settings = settings
+        self.lanes = lanes
         self.tgt_len, self.mem_len = settings.lengths
         self.device = model.device
         self.forget()

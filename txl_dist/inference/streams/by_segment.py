@@ -1,4 +1,4 @@
-"""Streams that must stop at every segment's end: for compression, and for absolute positions."""
+"""Streams for what `CachedStream` cannot do: compression, absolute positions, a sliding window."""
 
 from collections.abc import Iterator
 
@@ -7,12 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from txl_dist.config import EvalConfig
-from txl_dist.inference.streams.base import Stream
+from txl_dist.inference.streams.base import CHUNK, Stream
 from txl_dist.inference.streams.cached import positions_for
 from txl_dist.model import TransformerXL
-from txl_dist.model.layer import Keys
-from txl_dist.model.ops import send
-from txl_dist.model.transformer import usage_of
+from txl_dist.model.layer import LayerCache
+from txl_dist.model.ops import to_device
 
 
 class _BySegment(Stream):
@@ -31,13 +30,27 @@ class _BySegment(Stream):
             done += size
 
 
+class _SegmentCache(LayerCache):
+    """One layer's keys and values of `[memory, segment]`, with room for the whole segment."""
+
+    def __init__(self, r: Tensor, rows: Tensor) -> None:
+        self.r = r
+        self.rows = rows
+        self.end = 0  # where the next queries' rows end
+
+    def update(self, new: Tensor) -> Tensor:
+        self.rows[:, :, :, self.end - new.size(3) : self.end] = new
+        return self.rows[:, :, :, : self.end]
+
+
 class CompressiveStream(_BySegment):
     """Keeps keys and values, and evicts and compresses whenever a segment is complete."""
 
     def __init__(self, model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> None:
-        super().__init__(model, settings, lanes)
-        window = self._memory.capacity + (0 if settings.same_length else self.tgt_len)
+        tgt_len, mem_len = settings.lengths
+        window = (settings.cmem_len or 0) + mem_len + (0 if settings.same_length else tgt_len)
         self._positions = positions_for(model, window, settings.clamp_len)
+        super().__init__(model, settings, lanes)
 
     def _forget(self) -> None:
         super()._forget()
@@ -45,31 +58,34 @@ class CompressiveStream(_BySegment):
         self._begin_segment([layer.project_rows(rows) for layer, rows in layers])
 
     def _begin_segment(self, remembered: list[Tensor]) -> None:
-        self._kv = [F.pad(kv, (0, 0, 0, self.tgt_len)) for kv in remembered]
+        padded = [F.pad(kv, (0, 0, 0, self.tgt_len)) for kv in remembered]
+        self._caches = list(map(_SegmentCache, self._positions, padded))
         self._inputs = [
             rows.new_empty(self.lanes, self.tgt_len, rows.size(2)) for rows in self._memory.rows
         ]
-        self._usage = [kv.new_zeros(self.lanes, kv.size(3), dtype=torch.float32) for kv in self._kv]
+        self._usage = [kv.new_zeros(self.lanes, kv.size(3), dtype=torch.float32) for kv in padded]
         self._starts = self._starts[:, :0]
 
     def _read_chunk(self, tokens: Tensor, starts: Tensor) -> Tensor:
-        model, done, capacity = self.model, self._starts.size(1), self._memory.capacity
+        model = self.model
+        done = self._starts.size(1)
+        capacity = self._memory.capacity
         self._starts = torch.cat([self._starts, starts], dim=1)
-        length, marks = self._starts.size(1), send(self._starts, self.device)
+        length = self._starts.size(1)
+        marks = to_device(self._starts, self.device)
         first_key = self._memory.first_keys(length, self.settings.same_length, marks)[:, done:]
 
-        h = model.embedding(tokens, self.device)
-        for i, layer in enumerate(model.layers):
+        for cache in self._caches:
+            cache.end = capacity + length
+        *inputs, output = model.forward_cached(tokens, first_key, self._caches)
+        for i, (h, cache) in enumerate(zip(inputs, self._caches, strict=True)):
             self._inputs[i][:, done:length] = h
-            self._kv[i][:, :, :, capacity + done : capacity + length] = layer.project_rows(h)
-            k, v = self._kv[i][:, :, :, : capacity + length]
-            keys = Keys(k, v, self._positions[i], first_key)
             if model.compress.function == "most_used":
-                self._usage[i][:, : k.size(2)] += usage_of(layer.operands(h, keys, model.u_and_v))
-            h = layer.read(h, keys, model.u_and_v)
+                usage = model.usage(model.layers[i], h, None, None, first_key, cache=cache)
+                self._usage[i][:, : cache.end] += usage
         if length == self.tgt_len:
             self._evict(marks)
-        return h
+        return output
 
     def _evict(self, starts: Tensor) -> None:
         usage = self._usage if self.model.compress.function == "most_used" else ()
@@ -77,7 +93,10 @@ class CompressiveStream(_BySegment):
         split = self._memory.cmem_len
         fresh = min(self.tgt_len // self.model.compress.rate, split)
         remembered = []
-        for layer, kv, rows in zip(self.model.layers, self._kv, self._memory.rows, strict=True):
+        for layer, cache, rows in zip(
+            self.model.layers, self._caches, self._memory.rows, strict=True
+        ):
+            kv = cache.rows
             new = layer.project_rows(rows[:, split - fresh : split])
             parts = [kv[:, :, :, fresh:split], new, kv[:, :, :, split + self.tgt_len :]]
             remembered.append(torch.cat(parts, dim=3))
@@ -85,7 +104,7 @@ class CompressiveStream(_BySegment):
 
 
 class SegmentStream(_BySegment):
-    """For absolute positions, which count from a segment's end, so that nothing can be cached.
+    """The stream for absolute positions. They count from a segment's end, so nothing is cached.
 
     An unfinished segment is computed whole each time, as a short one.
     """
@@ -100,5 +119,33 @@ class SegmentStream(_BySegment):
         window = self.settings.same_length
         h, memory, _ = self.model.encode(self._tokens, self._memory, self._starts, window)
         if self._tokens.size(1) == self.tgt_len:
-            self._memory, self._tokens, self._starts = memory, tokens[:, :0], starts[:, :0]
+            self._memory = memory
+            self._tokens = tokens[:, :0]
+            self._starts = starts[:, :0]
         return h[:, -tokens.size(1) :]
+
+
+class SlidingStream(Stream):
+    """The vanilla Transformer's evaluation: each token gets a window of its own, with no memory."""
+
+    def _forget(self) -> None:
+        self._tokens = torch.zeros(self.lanes, self.tgt_len - 1, dtype=torch.long)
+        self._starts = self._tokens.bool()
+        self._is_new = True
+
+    def _chunks(self, length: int) -> Iterator[slice]:
+        size = max(4 * CHUNK // (self.lanes * self.tgt_len), 1)
+        return (slice(start, start + size) for start in range(0, length, size))
+
+    def _read_chunk(self, tokens: Tensor, starts: Tensor) -> Tensor:
+        count = tokens.size(1)
+        tokens = torch.cat([self._tokens, tokens], 1)
+        starts = torch.cat([self._starts, starts], 1)
+        starts[:, self.tgt_len - 1] |= self._is_new  # hides the padding before the text
+        self._tokens = tokens[:, count:]
+        self._starts = starts[:, count:]
+        self._is_new = False
+        tokens, starts = (x.unfold(1, self.tgt_len, 1).flatten(0, 1) for x in (tokens, starts))
+        nothing = self.model.empty_memory(len(tokens), 0, 0)
+        h, _, _ = self.model.encode(tokens, nothing, starts, clamp_len=self.settings.clamp_len)
+        return h[:, -1].unflatten(0, (self.lanes, count))

@@ -8,18 +8,19 @@ then only decide each token's first visible key, and text can be fed in chunks o
 import torch
 from torch import Tensor
 
-from txl_dist.config import EvalConfig
+from txl_dist.config import EvalConfig, ModelConfig
 from txl_dist.inference.streams.base import CHUNK, Stream
 from txl_dist.model import TransformerXL
-from txl_dist.model.layer import Keys, Layer
-from txl_dist.model.ops import send
+from txl_dist.model.layer import LayerCache
+from txl_dist.model.ops import to_device
 from txl_dist.model.positions import relative_positions
 
 
 @torch.inference_mode()
 def positions_for(model: TransformerXL, window: int, clamp_len: int | None) -> list[Tensor]:
     """Each layer's `r`, for queries that see at most `window` keys."""
-    like, distances = next(model.parameters()), min(window, (clamp_len or window) + 1)
+    like = next(model.parameters())
+    distances = min(window, (clamp_len or window) + 1)
     table = relative_positions(distances, model.config.d_model, None, like.device)
     if distances < window:
         # Taking the same row from all changes no softmax, and leaves clamped distances with none.
@@ -27,28 +28,31 @@ def positions_for(model: TransformerXL, window: int, clamp_len: int | None) -> l
     return [layer.project_positions(table.to(like)).contiguous() for layer in model.layers]
 
 
-class _Cache:
+class _SlidingCache(LayerCache):
     """One layer's newest keys and values, in a buffer that is compacted when it fills."""
 
-    def __init__(self, layer: Layer, lanes: int, capacity: int) -> None:
-        heads, width = layer.config.n_head, layer.config.d_head
+    def __init__(self, r: Tensor, config: ModelConfig, lanes: int, capacity: int) -> None:
+        self.r = r
+        self.keep = 0  # how many old rows the next queries see
         # Stored heads first, as the CPU's attention reads them.
-        buffer = layer.query.weight.new_empty(2, heads, lanes, capacity, width)
-        self._buffer, self._end = buffer.transpose(1, 2), 0
+        self._buffer = r.new_empty(2, config.n_head, lanes, capacity, config.d_head).transpose(1, 2)
+        self._end = 0
 
-    def extend(self, new: Tensor, keep: int) -> Tensor:
-        """The last `keep` old rows followed by the `new` ones: [2, B, H, keep + n, D]."""
+    def update(self, new: Tensor) -> Tensor:
         if self._end + new.size(3) > self._buffer.size(3):
-            self._buffer[:, :, :, :keep], self._end = self.newest(keep).clone(), keep
+            self._buffer[:, :, :, : self.keep] = self.newest(self.keep).clone()
+            self._end = self.keep
         self._buffer[:, :, :, self._end : self._end + new.size(3)] = new
         self._end += new.size(3)
-        return self.newest(keep + new.size(3))
+        return self.newest(self.keep + new.size(3))
 
     def newest(self, rows: int) -> Tensor:
         return self._buffer[:, :, :, max(self._end - rows, 0) : self._end]
 
 
 class CachedStream(Stream):
+    """The usual stream, for relative positions without compression."""
+
     def __init__(self, model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> None:
         tgt_len, mem_len = settings.lengths
         self.window = mem_len + (0 if settings.same_length else tgt_len)  # the most keys seen
@@ -68,22 +72,19 @@ class CachedStream(Stream):
         self.position = 0  # tokens read so far
         zeros = self.model.empty_memory(1, self.mem_len * self.settings.zero_memory, 0)
         self._floor = torch.full((self.lanes, 1), -zeros.mem_len)  # where each lane's text begins
-        self._caches = [
-            _Cache(layer, self.lanes, self.window + CHUNK) for layer in self.model.layers
-        ]
+        size = (self.lanes, self.window + CHUNK)
+        self._caches = [_SlidingCache(r, self.model.config, *size) for r in self.positions]
         for layer, cache, rows in zip(self.model.layers, self._caches, zeros.rows, strict=True):
-            cache.extend(layer.project_rows(rows), keep=0)
+            cache.update(layer.project_rows(rows))
 
     def _read_chunk(self, tokens: Tensor, starts: Tensor) -> Tensor:
         positions = torch.arange(tokens.size(1)) + self.position
         floors = positions.where(starts, self._floor).cummax(1).values
-        first, self._floor = self.first_visible(positions).maximum(floors), floors[:, -1:]
+        first = self.first_visible(positions).maximum(floors)
+        self._floor = floors[:, -1:]
         oldest = int(first.min())
-        keep, first_key = self.position - oldest, send(first - oldest, self.device)
-
-        h = self.model.embedding(tokens, self.device)
-        for layer, cache, r in zip(self.model.layers, self._caches, self.positions, strict=True):
-            k, v = cache.extend(layer.project_rows(h), keep)
-            h = layer.read(h, Keys(k, v, r, first_key), self.model.u_and_v)
+        for cache in self._caches:
+            cache.keep = self.position - oldest
         self.position += tokens.size(1)
-        return h
+        first_key = to_device(first - oldest, self.device)
+        return self.model.forward_cached(tokens, first_key, self._caches)[-1]

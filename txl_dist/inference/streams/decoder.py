@@ -12,26 +12,36 @@ from torch import Tensor
 from txl_dist.inference.streams.base import Stream
 from txl_dist.inference.streams.cached import CachedStream
 from txl_dist.model.cuda_graph import CudaGraph
-from txl_dist.model.layer import Keys
+from txl_dist.model.layer import LayerCache
+
+
+class _RingCache(LayerCache):
+    """One layer's keys and values as a ring buffer: a new token's replace the oldest, in place."""
+
+    def __init__(self, r: Tensor, rows: Tensor, slot: Tensor) -> None:
+        self.r = r
+        self._rows = rows
+        self._slot = slot
+
+    def update(self, new: Tensor) -> Tensor:
+        return self._rows.index_copy_(3, self._slot, new)
 
 
 class Decoder:
-    """Goes on from a stream, which it then replaces, one token at a time.
-
-    Each layer's keys and values are a ring buffer: a new token's replace the oldest, in place.
-    """
+    """Continues a `CachedStream`, which it then replaces, one token at a time."""
 
     @torch.inference_mode()
     def __init__(self, stream: CachedStream) -> None:
         self._stream = stream
         self._model = stream.model
         self._position = stream.position
-        # Padded at the old end, where no query looks.
-        window = stream.window
-        self._rings = [F.pad(kv, (0, 0, window - kv.size(3), 0)) for kv in stream.kept(window)]
         self._token = torch.zeros(stream.lanes, 1, dtype=torch.long, device=stream.device)
         self._first_key = torch.zeros_like(self._token)
         self._slot = self._token.new_zeros(1)  # of the next token
+        self._caches = [  # padded at the old end, where no query looks
+            _RingCache(r, F.pad(kv, (0, 0, stream.window - kv.size(3), 0)), self._slot)
+            for r, kv in zip(stream.positions, stream.kept(stream.window), strict=True)
+        ]
         self._run: Callable[[], Tensor] = self._step
         if self._token.is_cuda:
             with torch.cuda.device_of(self._token):
@@ -52,20 +62,16 @@ class Decoder:
         return self._run()
 
     def _step(self) -> Tensor:
-        model = self._model
         window = self._stream.window
         order = (torch.arange(window, device=self._slot.device) - self._slot - 1) % window
-        h = model.embedding(self._token, self._token.device)
-        for layer, ring, r in zip(model.layers, self._rings, self._stream.positions, strict=True):
-            k, v = ring.index_copy_(3, self._slot, layer.project_rows(h))
-            h = layer.read(h, Keys(k, v, r, self._first_key, order=order), model.u_and_v)
-        return model.softmax.log_probabilities(h[:, 0])
+        for cache in self._caches:
+            cache.order = order
+        h = self._model.forward_cached(self._token, self._first_key, self._caches)[-1]
+        return self._model.softmax.log_probabilities(h[:, 0])
 
 
 def decoder_for(stream: Stream) -> Stream | Decoder:
-    """A CPU gains nothing from fixed shapes, and would pay for the rows not yet filled."""
-    return (
-        Decoder(stream)
-        if isinstance(stream, CachedStream) and stream.device.type == "cuda"
-        else stream
-    )
+    """A `Decoder` on a GPU, unless the model has forward hooks, which a replay would skip."""
+    hooked = any(m._forward_hooks or m._forward_pre_hooks for m in stream.model.modules())
+    on_gpu = stream.device.type == "cuda"
+    return Decoder(stream) if isinstance(stream, CachedStream) and on_gpu and not hooked else stream

@@ -5,11 +5,14 @@ import os
 from txl_dist.model import TransformerXL
 from txl_dist.train.engines.base import Engine, EngineSetup
 from txl_dist.train.engines.deepspeed_config import uses_sharded_engine
+from txl_dist.train.optim.build import OptimizerBuilder, build_optimizer
 
 
-def create_engine(model: TransformerXL, setup: EngineSetup) -> Engine:
+def create_engine(
+    model: TransformerXL, setup: EngineSetup, build: OptimizerBuilder = build_optimizer
+) -> Engine:
     """Takes over `model`. Call it, and every method of the engine, on all ranks."""
-    engine = _engine_class(setup)(model, setup)
+    engine = _engine_class(setup)(model, setup, build)
     if setup.compile:  # only now, since an engine starts with a step of another shape
         assert engine.flat
         engine.flat.set_compiled(True)

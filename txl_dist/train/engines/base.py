@@ -3,23 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from txl_dist.checkpoint.format import MOMENTS, WEIGHTS
+from txl_dist.checkpoint.format import WEIGHTS
 from txl_dist.config import EngineConfig, OptimConfig
 from txl_dist.model import Memory, TransformerXL
-from txl_dist.model.precision import DTYPES
-from txl_dist.model.seeds import DropoutSeeds
+from txl_dist.model.ops import DTYPES
 from txl_dist.train.engines.flat import FlatModel
 from txl_dist.train.engines.guard import Counters, UpdateGuard
+from txl_dist.train.optim.build import OptimizerBuilder, build_checked, state_kinds
+from txl_dist.train.task import Losses
 
 
 @dataclass(frozen=True)
 class EngineSetup:
+    """All that an engine needs to know of the run."""
+
     engine: EngineConfig
     optim: OptimConfig
     device: torch.device
@@ -28,61 +31,60 @@ class EngineSetup:
     micro_batches: int  # on each rank, in each step
     deepspeed_extras: dict[str, Any] = field(default_factory=dict)
     compile: bool = False
-    half_loss: bool = False
     cuda_graphs: bool = False
 
 
-class MicroBatch(NamedTuple):
-    """The arguments of the model's forward pass. The first three are [B, T]."""
-
-    tokens: Tensor
-    targets: Tensor
-    starts: Tensor | None  # if attention stays within documents
-    seeds: DropoutSeeds | None = None
-    tail_rows: tuple[int, ...] | None = None
-
-    @classmethod
-    def of(cls, ids: Tensor, starts: Tensor | None = None) -> "MicroBatch":
-        """From [B, T + 1] consecutive tokens."""
-        return cls(ids[:, :-1].contiguous(), ids[:, 1:].contiguous(), starts)
+# A micro-batch's forward pass: from the model to the losses and the next memory.
+Forward = Callable[[TransformerXL], tuple[Losses, Memory]]
 
 
-Losses = dict[str, Tensor]  # "loss" and any auxiliary ones; training lowers their sum
+class _Runner(nn.Module):
+    """Runs a `Forward` on the model, as the one module that DeepSpeed or FairScale wraps."""
 
-
-class Objective(nn.Module):
-    """A micro-batch's mean losses and its next memory. This is the module that engines wrap."""
-
-    def __init__(self, model: nn.Module, half_loss: bool, autocast: torch.dtype | None) -> None:
+    def __init__(self, model: TransformerXL, autocast: torch.autocast) -> None:
         super().__init__()
-        self.model, self.half_loss, self.autocast = model, half_loss, autocast
+        self.model = model
+        self.autocast = autocast
 
-    def forward(self, batch: MicroBatch, memory: Memory) -> tuple[Losses, Memory]:
-        tokens, targets, starts, seeds, tail_rows = batch
-        device = memory.filled.device.type
-        with torch.autocast(device, self.autocast, enabled=self.autocast is not None):
-            out = self.model(
-                tokens, targets, memory, starts=starts, seeds=seeds, tail_rows=tail_rows
-            )
-        counted = out.nll[:, out.nll.size(1) // 2 :] if self.half_loss else out.nll
-        return {"loss": counted.mean(), **out.auxiliary}, out.memory
+    def forward(self, forward: Forward) -> tuple[Losses, Memory]:
+        with self.autocast:
+            return forward(self.model)
 
 
 class Engine(ABC):
-    """An update is some calls of `accumulate`, then one of `step`.
+    """Takes over a model and its optimizer. An update is some `accumulate`s, then one `step`.
 
     With `autocast`, the weights stay whole and in fp32, and only the arithmetic is in 16 bits.
     """
 
-    adam: torch.optim.Optimizer  # over this rank's share of the fp32 weights
-
-    def __init__(self, model: TransformerXL, setup: EngineSetup, autocast: bool = False) -> None:
-        self.model, self.setup = model, setup
+    def __init__(
+        self,
+        model: TransformerXL,
+        setup: EngineSetup,
+        build: OptimizerBuilder,
+        autocast: bool = False,
+    ) -> None:
+        self.model = model.to(setup.device) if autocast else model
+        self.setup = setup
         self.parameters = dict(model.named_parameters())
+        # Its groups soon hold this rank's share of the fp32 weights instead.
+        self.optimizer = build_checked(build, model, setup.optim)
+        groups = self.optimizer.param_groups
+        for group in groups:  # the schedule scales all groups' rates alike
+            group["lr_ratio"] = group["lr"] / setup.optim.lr if setup.optim.lr else 1.0
         self.guard = UpdateGuard(setup.optim.clip, setup.precision == "fp16", setup.device)
-        self.flat = FlatModel(model, dist.get_world_size()) if setup.engine.can_compile else None
+        self.guard.attach(self.optimizer)
+
         dtype = DTYPES[setup.precision] if autocast and setup.precision != "fp32" else None
-        self.objective = Objective(self.flat or model, setup.half_loss, dtype)
+        mode = torch.autocast(setup.device.type, dtype, enabled=dtype is not None)
+        self.module: nn.Module = _Runner(model, mode)
+        self.flat = None
+        if setup.engine.can_compile:
+            group_of = {p: i for i, group in enumerate(groups) for p in group["params"]}
+            self.module = self.flat = FlatModel(model, dist.get_world_size(), self.module, group_of)
+            # A group for each flat tensor, so that ZeRO gives every rank an equal share of each.
+            pairs = zip(self.flat.groups, self.flat.flats, strict=True)
+            self.optimizer.param_groups = [groups[i] | {"params": [flat]} for i, flat in pairs]
 
     @property
     def counters(self) -> Counters:
@@ -90,13 +92,13 @@ class Engine(ABC):
         return self.guard.read()
 
     def accumulate(
-        self, batch: MicroBatch, memory: Memory, weight: float = 1.0, last: bool = True
+        self, forward: Forward, weight: float = 1.0, last: bool = True
     ) -> tuple[Losses, Memory]:
         """Forward and backward. Returns the losses, still on the device, and the next memory.
 
         The weights of an update's calls add up to 1. Ranks exchange gradients in the `last`.
         """
-        losses, memory = self._forward_and_backward(batch, memory, weight, last)
+        losses, memory = self._forward_and_backward(forward, weight, last)
         return {name: loss.detach() for name, loss in losses.items()}, memory
 
     def step(self, lr: float | Tensor) -> Tensor:
@@ -106,32 +108,33 @@ class Engine(ABC):
         """
         # Fused Adam can always be captured, but insists on being told, and warns if told in vain.
         capturing = self.setup.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        for group in self.adam.param_groups:
-            group.update(lr=lr, capturable=capturing)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr if group["lr_ratio"] == 1 else lr * group["lr_ratio"]
+            if "capturable" in group:
+                group["capturable"] = capturing
         norm = self._step()
         self.guard.count(norm)
         return norm
 
     def discard_gradients(self) -> None:
         """Forgets a step that an error cut short."""
-        self.objective.zero_grad()
+        self.module.zero_grad()
 
     def local_state(self) -> list[Tensor]:
         """Every tensor on this rank that an update changes."""
-        weights = [*self.objective.parameters(), *self.adam.state]
-        adams = [tensor for state in self.adam.state.values() for tensor in state.values()]
-        return [*dict.fromkeys(weights), *adams, self.guard.counts, self.guard.loss_scale]
+        weights = [*self.module.parameters(), *self.optimizer.state]
+        states = [tensor for state in self.optimizer.state.values() for tensor in state.values()]
+        return [*dict.fromkeys(weights), *states, self.guard.counts, self.guard.loss_scale]
 
-    def tensors(self, kind: str) -> Mapping[str, Tensor]:
-        """The whole fp32 weights, or one of Adam's moments. A look-up may be a collective."""
+    def full_state(self, kind: str) -> Mapping[str, Tensor]:
+        """The whole fp32 weights, or one of `state_kinds`. A look-up may be a collective."""
         if self.flat:
             gather = self.flat.by_name(lambda flat: self._gather(flat, kind))
             return _Gathered(self.parameters, gather)
         return _Gathered(self.parameters, lambda name: self._gather(self.parameters[name], kind))
 
-    def restore(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
-        """The reverse of `tensors`. For the weights, the model must have been built from them."""
-        assert kind in (WEIGHTS, *MOMENTS)
+    def load_state(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
+        """The reverse of `full_state`. The model must have been built from these weights."""
         if self.flat:
             for layout, flat in zip(self.flat.layouts, self.flat.flats, strict=True):
                 self._scatter(flat, kind, layout.pack(tensors.__getitem__, torch.device("cpu")))
@@ -139,32 +142,42 @@ class Engine(ABC):
             for name, parameter in self.parameters.items():
                 self._scatter(parameter, kind, tensors[name])
 
-    def restore_counters(self, counters: Counters) -> None:
+    def load_counters(self, counters: Counters) -> None:
         self.guard.write(counters)
-        for state in self.adam.state.values():
-            state["step"].fill_(counters.updates)
+        for state in self.optimizer.state.values():
+            if "step" in state:
+                step = state["step"]
+                state["step"] = (
+                    step.fill_(counters.updates) if isinstance(step, Tensor) else counters.updates
+                )
 
-    def _prime(self) -> None:
-        """Takes a step that changes nothing, since Adam's state exists only after one."""
+    def _init_optimizer_state(self) -> None:
+        """Takes a step that changes nothing, since an optimizer's state exists only after one."""
         if self.flat:  # the library has moved and cast the flat tensors
             self.flat.share_memory_with_model()
         fresh = self.counters
-        batch = MicroBatch.of(torch.zeros(1, self.model.compress.rate + 1, dtype=torch.long))
+        tokens = torch.zeros(1, self.model.compress.rate, dtype=torch.long)
         memory = self.model.empty_memory(1, 1)
+
+        def forward(model: TransformerXL) -> tuple[Losses, Memory]:
+            out = model(tokens, tokens, memory.to(self.setup.device, memory.rows[0].dtype))
+            return {"loss": out.nll.mean(), **out.auxiliary}, out.memory
+
         # The step must not be skipped, even if the weights give no finite gradient.
-        hooks = [weight.register_hook(torch.zeros_like) for weight in self.objective.parameters()]
-        self.accumulate(batch, memory.to(self.setup.device, memory.rows[0].dtype), weight=0.0)
+        hooks = [weight.register_hook(torch.zeros_like) for weight in self.module.parameters()]
+        self.accumulate(forward, weight=0.0)
         for hook in hooks:
             hook.remove()
         self.step(lr=0.0)
-        for state in self.adam.state.values():
-            for moment in MOMENTS:
-                state[moment].zero_()  # weight decay has touched them
-        self.restore_counters(fresh)
+        self.state_kinds = state_kinds(self.optimizer)
+        for state in self.optimizer.state.values():
+            for kind in self.state_kinds:
+                state[kind].zero_()  # weight decay has touched them
+        self.load_counters(fresh)
 
     @abstractmethod
     def _forward_and_backward(
-        self, batch: MicroBatch, memory: Memory, weight: float, last: bool
+        self, forward: Forward, weight: float, last: bool
     ) -> tuple[Losses, Memory]: ...
 
     @abstractmethod
@@ -172,26 +185,20 @@ class Engine(ABC):
 
     def _gather(self, parameter: nn.Parameter, kind: str) -> Tensor:
         """A parameter's whole state. This serves where nothing is sharded."""
-        return parameter if kind == WEIGHTS else self.adam.state[parameter][kind]
+        return parameter if kind == WEIGHTS else self.optimizer.state[parameter][kind]
 
     @torch.no_grad()
     def _scatter(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
         if kind == WEIGHTS:
             parameter.copy_(value)
-        elif parameter in self.adam.state:
-            self.adam.state[parameter][kind].copy_(value)
-
-
-def adam_for(optim: OptimConfig) -> tuple[type[torch.optim.Adam], dict[str, Any]]:
-    """torch's fused Adam needs no compiler, unlike DeepSpeed's, and runs on CPUs too."""
-    settings = {"lr": optim.lr, "betas": (optim.beta1, optim.beta2), "eps": optim.eps}
-    kind = torch.optim.AdamW if optim.name == "adamw" else torch.optim.Adam
-    return kind, settings | {"weight_decay": optim.weight_decay, "fused": True}
+        elif parameter in self.optimizer.state:
+            self.optimizer.state[parameter][kind].copy_(value)
 
 
 class _Gathered(Mapping[str, Tensor]):
     def __init__(self, names: Collection[str], gather: Callable[[str], Tensor]) -> None:
-        self._names, self._gather = names, gather
+        self._names = names
+        self._gather = gather
 
     def __getitem__(self, name: str) -> Tensor:
         return self._gather(name).detach()

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from txl_dist.errors import UserError
-from txl_dist.model.precision import DTYPES
-from txl_dist.text import read_text
+from txl_dist.model.ops import DTYPES
 from txl_dist.train.engines.base import EngineSetup
 from txl_dist.train.engines.guard import FIRST_LOSS_SCALE_POWER, LOSS_SCALE_WINDOW
 
@@ -25,7 +24,7 @@ _RESERVED = {
 
 def read_extras(path: Path) -> dict[str, Any]:
     try:
-        extras = json.loads(read_text(path))
+        extras = json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(extras, dict):
@@ -47,9 +46,9 @@ def accumulate_dtype(setup: EngineSetup) -> str:
     return _flatten(setup.deepspeed_extras).get(_ACCUMULATE_DTYPE) or setup.precision
 
 
-def deepspeed_config(setup: EngineSetup, ranks: int, parameters: int) -> dict[str, Any]:
+def deepspeed_config(setup: EngineSetup, world_size: int, parameters: int) -> dict[str, Any]:
     extras = _flatten(setup.deepspeed_extras)
-    derived = _derived(setup, ranks)
+    derived = _derived(setup, world_size)
     if setup.engine.reduce_dtype == "auto" and extras.get("communication_data_type"):
         del derived["communication_data_type"]
     for name, value in extras.items():
@@ -84,13 +83,15 @@ def deepspeed_config(setup: EngineSetup, ranks: int, parameters: int) -> dict[st
     return _nest(settings)
 
 
-def _derived(setup: EngineSetup, ranks: int) -> dict[str, tuple[Any, str]]:
+def _derived(setup: EngineSetup, world_size: int) -> dict[str, tuple[Any, str]]:
     """Each setting with the config key that decides it."""
-    engine, size, count = setup.engine, setup.micro_batch_size, setup.micro_batches
+    engine = setup.engine
+    size = setup.micro_batch_size
+    count = setup.micro_batches
     optimizer_device = "none" if engine.offload == "none" else "cpu"
     weights_device = "cpu" if engine.offload == "all" else "none"
     return {
-        "train_batch_size": (size * count * ranks, "train.batch_size"),
+        "train_batch_size": (size * count * world_size, "train.batch_size"),
         "train_micro_batch_size_per_gpu": (size, "train.micro_batch_size"),
         "gradient_accumulation_steps": (count, "train.micro_batch_size"),
         "gradient_clipping": (setup.optim.clip, "optim.clip"),
@@ -106,6 +107,7 @@ def _derived(setup: EngineSetup, ranks: int) -> dict[str, tuple[Any, str]]:
 def _defaults(setup: EngineSetup, parameters: int) -> dict[str, Any]:
     bucket = min(parameters + 1024, LARGEST_BUCKET)
     return {
+        "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "timers.throughput.enabled": False,  # its timer waits for the GPU at every step
         "bf16.check_grad_overflow": True,
@@ -121,7 +123,7 @@ def _defaults(setup: EngineSetup, parameters: int) -> dict[str, Any]:
 
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """By dotted name. "auto", as other trainers' files say it, leaves a setting to us."""
+    """The settings by dotted name, less those that say "auto", as Hugging Face's files do."""
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, dict):

@@ -20,24 +20,16 @@ from torch import Tensor, nn
 from txl_dist.checkpoint.format import WEIGHTS
 from txl_dist.errors import UserError
 from txl_dist.model import Memory, TransformerXL
-from txl_dist.model.precision import DTYPES
-from txl_dist.train.engines.base import (
-    Engine,
-    EngineSetup,
-    Losses,
-    MicroBatch,
-    Objective,
-    adam_for,
-)
+from txl_dist.model.ops import DTYPES
+from txl_dist.train.engines.base import Engine, EngineSetup, Forward
 from txl_dist.train.engines.deepspeed_config import accumulate_dtype, deepspeed_config
 from txl_dist.train.engines.guard import Counters, total_norm
 from txl_dist.train.engines.reducer import GradientReducer
+from txl_dist.train.optim.build import OptimizerBuilder
+from txl_dist.train.task import Losses
 
 
-def _initialize(
-    objective: Objective, setup: EngineSetup, separate_groups: bool = False
-) -> tuple[Any, torch.optim.Optimizer]:
-    """With `separate_groups`, ZeRO gives each rank an equal share of every parameter."""
+def _initialize(module: nn.Module, optimizer: torch.optim.Optimizer, setup: EngineSetup) -> Any:
     needs_fp16 = setup.precision == "fp16" and setup.engine.zero_stage
     if needs_fp16 and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("DeepSpeed has no fp16 on this processor. Set engine.precision=bf16.")
@@ -50,27 +42,26 @@ def _initialize(
     deepspeed.ops.__compatible_ops__ = {}
     os.environ["LOCAL_RANK"] = str(setup.device.index or 0)  # DeepSpeed's choice of device
     os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)  # it would insist that the two agree
+    # These may still refer to the process group of an earlier run in this process.
+    deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
 
-    parameters = list(objective.parameters())
-    config = deepspeed_config(setup, dist.get_world_size(), sum(p.numel() for p in parameters))
-    kind, settings = adam_for(setup.optim)
-    adam = kind(
-        [{"params": [p]} for p in parameters] if separate_groups else parameters, **settings
+    config = deepspeed_config(
+        setup, dist.get_world_size(), sum(map(torch.numel, module.parameters()))
     )
     try:
-        engine, *_ = deepspeed.initialize(model=objective, optimizer=adam, config=config)
+        return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
     except ValidationError as error:
-        name, problem = ".".join(map(str, error.errors()[0]["loc"])), error.errors()[0]["msg"]
+        name = ".".join(map(str, error.errors()[0]["loc"]))
+        problem = error.errors()[0]["msg"]
         raise UserError(f"--deepspeed_config: DeepSpeed refuses {name}: {problem}.") from None
-    return engine, adam
 
 
 def _forward_and_backward(
-    engine: Any, batch: MicroBatch, memory: Memory, weight: float | Tensor, last: bool
+    engine: Any, forward: Forward, weight: float | Tensor, last: bool
 ) -> tuple[Losses, Memory]:
     engine.set_gradient_accumulation_boundary(last)
-    losses, memory = engine(batch, memory)
+    losses, memory = engine(forward)
     engine.backward(sum(losses.values()) * weight, scale_wrt_gas=False)
     if not last:
         engine.step()  # before the last micro-batch, this only counts
@@ -78,22 +69,22 @@ def _forward_and_backward(
 
 
 class ReplicatedEngine(Engine):
-    """Stage 0, under autocast. DeepSpeed's own 16-bit optimizers for it take a phantom step."""
+    """Stage 0, under autocast, since DeepSpeed's 16-bit optimizers for it take a spurious step."""
 
-    def __init__(self, model: TransformerXL, setup: EngineSetup) -> None:
-        super().__init__(model.to(setup.device), setup, autocast=True)
-        self._engine, self.adam = _initialize(self.objective, setup)
-        self._prime()
+    def __init__(self, model: TransformerXL, setup: EngineSetup, build: OptimizerBuilder) -> None:
+        super().__init__(model, setup, build, autocast=True)
+        self._engine = _initialize(self.module, self.optimizer, setup)
+        self._init_optimizer_state()
 
     def _forward_and_backward(
-        self, batch: MicroBatch, memory: Memory, weight: float, last: bool
+        self, forward: Forward, weight: float, last: bool
     ) -> tuple[Losses, Memory]:
         scaled = weight * self.guard.loss_scale
-        return _forward_and_backward(self._engine, batch, memory, scaled, last)
+        return _forward_and_backward(self._engine, forward, scaled, last)
 
     def _step(self) -> Tensor:
-        gradients = [flat.grad for flat in self.adam.param_groups[0]["params"]]
-        norm = self.guard.prepare(self.adam, total_norm(gradients))
+        gradients = [group["params"][0].grad for group in self.optimizer.param_groups]
+        norm = self.guard.prepare(total_norm(gradients))
         self._engine.step()
         return norm
 
@@ -101,15 +92,15 @@ class ReplicatedEngine(Engine):
 class ShardedEngine(Engine):
     """Stages 1 and 2, with gradients reduced by `GradientReducer` and checked by `UpdateGuard`.
 
-    DeepSpeed shards the fp32 masters and Adam's state, steps, and all-gathers the working weights.
+    DeepSpeed shards the fp32 masters and the optimizer's state, steps, and all-gathers weights.
     """
 
-    def __init__(self, model: TransformerXL, setup: EngineSetup) -> None:
-        super().__init__(model, setup)
-        self._engine, self.adam = _initialize(self.objective, setup, separate_groups=True)
+    def __init__(self, model: TransformerXL, setup: EngineSetup, build: OptimizerBuilder) -> None:
+        super().__init__(model, setup, build)
+        self._engine = _initialize(self.module, self.optimizer, setup)
         self._zero = self._engine.optimizer
-        self._groups = self.adam.param_groups
-        flats = list(self.objective.parameters())
+        self._groups = self.optimizer.param_groups
+        flats = list(self.module.parameters())
         self._master_of = dict(zip(flats, self._zero.single_partition_of_fp32_groups, strict=True))
 
         for hook in self._zero._grad_acc_hooks:
@@ -122,33 +113,33 @@ class ShardedEngine(Engine):
             accumulate_dtype=DTYPES[accumulate_dtype(setup)],
             overlap=self._engine.zero_overlap_comm(),
         )
-        self._prime()
+        self._init_optimizer_state()
 
     def discard_gradients(self) -> None:
         super().discard_gradients()
         self._reducer.discard()
-        self.adam.param_groups = self._groups  # DeepSpeed swaps them while it steps
+        self.optimizer.param_groups = self._groups  # DeepSpeed swaps them while it steps
 
     def _forward_and_backward(
-        self, batch: MicroBatch, memory: Memory, weight: float, last: bool
+        self, forward: Forward, weight: float, last: bool
     ) -> tuple[Losses, Memory]:
         self._reducer.enabled = last or self.setup.engine.zero_stage == 2
         scaled = weight / dist.get_world_size() * self.guard.loss_scale
-        return _forward_and_backward(self._engine, batch, memory, scaled, last)
+        return _forward_and_backward(self._engine, forward, scaled, last)
 
     def _step(self) -> Tensor:
         shards = self._reducer.take_shards()
         squared = total_norm(shards).square()
         if dist.get_world_size() > 1:
             dist.all_reduce(squared)
-        norm = self.guard.prepare(self.adam, squared.sqrt())
+        norm = self.guard.prepare(squared.sqrt())
         self._zero.averaged_gradients.update({i: [shard] for i, shard in enumerate(shards)})
         self._engine.step()
         return norm
 
     def _own_share(self, parameter: nn.Parameter, kind: str) -> Tensor:
         master = self._master_of[parameter]
-        return master.detach() if kind == WEIGHTS else self.adam.state[master][kind]
+        return master.detach() if kind == WEIGHTS else self.optimizer.state[master][kind]
 
     def _gather(self, parameter: nn.Parameter, kind: str) -> Tensor:
         share = self._own_share(parameter, kind)
@@ -163,25 +154,27 @@ class ShardedEngine(Engine):
 class ZeroEngine(Engine):
     """ZeRO as DeepSpeed ships it, for stage 3, offload, and a user's own loss scaling."""
 
-    def __init__(self, model: TransformerXL, setup: EngineSetup) -> None:
-        super().__init__(model, setup)
-        self._engine, self.adam = _initialize(self.objective, setup)
+    def __init__(self, model: TransformerXL, setup: EngineSetup, build: OptimizerBuilder) -> None:
+        super().__init__(model, setup, build)
+        self._engine = _initialize(self.module, self.optimizer, setup)
         self._scaler = self._engine.optimizer.loss_scaler
         self._scaler.raise_error_at_min_scale = False  # the trainer decides when a run has diverged
         self.guard.loss_scale.fill_(self._scaler.cur_scale)
-        self._prime()
+        self._init_optimizer_state()
+        if self.flat:  # DeepSpeed links the state after the first group's step, before the others'
+            self._engine.optimizer._relink_hp_params_optimizer_state()
 
-    def restore_counters(self, counters: Counters) -> None:
-        super().restore_counters(counters)
+    def load_counters(self, counters: Counters) -> None:
+        super().load_counters(counters)
         if self._scaler.dynamic:
             self._scaler.cur_scale = float(self.guard.loss_scale)
             self._scaler.cur_iter = counters.steps_since_overflow
             self._scaler.last_overflow_iter = -1
 
     def _forward_and_backward(
-        self, batch: MicroBatch, memory: Memory, weight: float, last: bool
+        self, forward: Forward, weight: float, last: bool
     ) -> tuple[Losses, Memory]:
-        return _forward_and_backward(self._engine, batch, memory, weight, last)
+        return _forward_and_backward(self._engine, forward, weight, last)
 
     def _step(self) -> Tensor:
         self._engine.step()
@@ -196,7 +189,8 @@ class ZeroEngine(Engine):
         return zero.safe_get_full_optimizer_state(parameter, kind)
 
     def _scatter(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
-        set_weight, set_moment = zero.safe_set_full_fp32_param, zero.safe_set_full_optimizer_state
+        set_weight = zero.safe_set_full_fp32_param
+        set_moment = zero.safe_set_full_optimizer_state
         if self.setup.engine.zero_stage == 3:
             # The `full` setters fail here unless the ranks divide the tensor.
             set_weight = zero.safe_set_local_fp32_param

@@ -12,50 +12,58 @@ from torch import Tensor, nn
 from txl_dist.checkpoint.format import WEIGHTS
 from txl_dist.errors import UserError
 from txl_dist.model import Memory, TransformerXL
-from txl_dist.train.engines.base import Engine, EngineSetup, Losses, MicroBatch, adam_for
+from txl_dist.train.engines.base import Engine, EngineSetup, Forward
 from txl_dist.train.engines.guard import total_norm
+from txl_dist.train.optim.build import OptimizerBuilder
+from txl_dist.train.task import Losses
 
 
 class FairScaleEngine(Engine):
-    """Each parameter belongs, whole, to one rank's optimizer."""
+    """The FairScale engine. Each parameter belongs, whole, to one rank's optimizer."""
 
-    def __init__(self, model: TransformerXL, setup: EngineSetup) -> None:
-        super().__init__(model.to(setup.device), setup, autocast=True)
+    def __init__(self, model: TransformerXL, setup: EngineSetup, build: OptimizerBuilder) -> None:
+        super().__init__(model, setup, build, autocast=True)
         if len(self.parameters) < dist.get_world_size():
             raise UserError(
                 f"FairScale cannot share {len(self.parameters)} tensors among "
                 f"{dist.get_world_size()} ranks. Use engine.name=deepspeed."
             )
-        kind, settings = adam_for(setup.optim)
-        self._sharded = OSS(list(model.parameters()), optim=kind, **settings)
+
+        def with_own_groups(groups: list[dict[str, Any]], **defaults: Any) -> Any:
+            self.optimizer.param_groups = groups
+            return self.optimizer
+
+        self._sharded = OSS(self.optimizer.param_groups, optim=with_own_groups)
         self._wrapped: Any
         if setup.engine.zero_stage == 2:
             self._wrapped = ShardedDataParallel(
-                self.objective, self._sharded, auto_refresh_trainable=False
+                self.module, self._sharded, auto_refresh_trainable=False
             )
         else:
-            self._wrapped = nn.parallel.DistributedDataParallel(self.objective)
-        self.adam = self._sharded.optim
+            self._wrapped = nn.parallel.DistributedDataParallel(self.module)
         self._owner = {
             parameter: rank
             for rank, groups in enumerate(self._sharded.partition_parameters())
-            for parameter in groups[0]["params"]
+            for group in groups
+            for parameter in group["params"]
         }
-        self._prime()
+        self._init_optimizer_state()
 
     def _forward_and_backward(
-        self, batch: MicroBatch, memory: Memory, weight: float, last: bool
+        self, forward: Forward, weight: float, last: bool
     ) -> tuple[Losses, Memory]:
         with nullcontext() if last else self._wrapped.no_sync():
-            losses, memory = self._wrapped(batch, memory)
+            losses, memory = self._wrapped(forward)
             (torch.stack([*losses.values()]).sum() * (weight * self.guard.loss_scale)).backward()
         return losses, memory
 
     def _step(self) -> Tensor:
-        squared = total_norm([p.grad for p in self.adam.param_groups[0]["params"]]).square()
+        groups = self.optimizer.param_groups
+        squared = total_norm([p.grad for group in groups for p in group["params"]]).square()
         dist.all_reduce(squared)
-        norm = self.guard.prepare(self.adam, squared.sqrt())
-        self._sharded.param_groups[0]["lr"] = self.adam.param_groups[0]["lr"]
+        norm = self.guard.prepare(squared.sqrt())
+        for outer, own in zip(self._sharded.param_groups, groups, strict=True):
+            outer["lr"] = own["lr"]  # FairScale copies it back before it steps
         self._sharded.step()
         # Not the optimizer's zero_grad, which would cut the gradients loose from their buckets.
         self._wrapped.zero_grad()

@@ -4,11 +4,13 @@
     flats[1]  the first block of layers        24 layers make 6 blocks of 4
     ...
 
+With several parameter groups, each of those is one flat tensor for each group.
 A block's gradient is complete as soon as the backward pass leaves the block, so it can be reduced
 while the earlier blocks compute. The model's own parameters keep their names, and share the flat
 tensors' memory.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,7 +21,6 @@ from torch.func import functional_call
 
 from txl_dist.model import TransformerXL
 from txl_dist.model.layer import Layers
-from txl_dist.model.transformer import Output
 
 ALIGNMENT = 8  # elements: GPU kernels want each tensor to start at a multiple of 16 bytes
 LARGEST_BLOCK = 4  # layers; larger blocks take longer to compile
@@ -27,7 +28,7 @@ FEWEST_BLOCKS = 4  # with fewer, little of the reduction overlaps the backward p
 
 
 def layers_in_a_block(n_layer: int) -> int:
-    """A divisor of `n_layer`, so that one compiled graph serves every block."""
+    """The size of a block: a divisor of `n_layer`, so that one compiled graph serves them all."""
     largest = max(min(LARGEST_BLOCK, n_layer // FEWEST_BLOCKS), 1)
     return max(size for size in range(1, largest + 1) if n_layer % size == 0)
 
@@ -41,7 +42,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor], world_size: int) -> "Layout":
-        """Every rank's share of the flat tensor is equally long, and aligned."""
+        """A layout where every rank's share of the flat tensor is equally long, and aligned."""
         pieces = []
         for tensor in tensors.values():
             pieces += [(tensor.numel(), False), (-tensor.numel() % ALIGNMENT, True)]
@@ -64,23 +65,29 @@ class Layout(NamedTuple):
         return flat
 
 
-def run_block(block: Layers, layout: Layout, flat: Tensor, *inputs: Any) -> list[Tensor]:
-    return functional_call(block, layout.views(flat), inputs, tie_weights=False)
+def run_block(
+    block: Layers, layouts: Sequence[Layout], flats: Sequence[Tensor], *inputs: Any
+) -> list[Tensor]:
+    return functional_call(block, _views(layouts, flats), inputs, tie_weights=False)
+
+
+def _views(layouts: Sequence[Layout], flats: Sequence[Tensor]) -> dict[str, Tensor]:
+    each = (layout.views(flat) for layout, flat in zip(layouts, flats, strict=True))
+    return {name: view for views in each for name, view in views.items()}
 
 
 class FlatLayers(Layers):
     """The same layers, run a block at a time, with gradients going to the blocks' flat tensors."""
 
-    def __init__(self, layers: Layers, world_size: int) -> None:
+    def __init__(self, layers: Layers) -> None:
         super().__init__(layers)
         size = layers_in_a_block(len(layers))
         self.spans = [slice(start, start + size) for start in range(0, len(layers), size)]
-        self.blocks = [Layers(list(layers)[span]) for span in self.spans]
-        self.layout = Layout.of(dict(self.blocks[0].named_parameters()), world_size)
-        self.flats: list[Tensor] = []
+        self.blocks = [Layers(list(layers)[span], layers.recomputes) for span in self.spans]
+        self.packed: list[tuple[list[Layout], list[Tensor]]] = []  # of each block
         self.run_block = run_block
 
-    def forward(
+    def forward(  # type: ignore[override]
         self,
         h: Tensor,
         memories: Sequence[Tensor],
@@ -90,56 +97,73 @@ class FlatLayers(Layers):
         seeds: Tensor | None,
     ) -> list[Tensor]:
         outputs = [h]
-        for span, block, flat in zip(self.spans, self.blocks, self.flats, strict=True):
+        for span, block, packed in zip(self.spans, self.blocks, self.packed, strict=True):
             own_seeds = None if seeds is None else seeds[span]
             inputs = (outputs[-1], memories[span], positions, first_key, u_and_v, own_seeds)
-            outputs += self.run_block(block, self.layout, flat, *inputs)
+            outputs += self.run_block(block, *packed, *inputs)
         return outputs[1:]
 
 
 class FlatModel(nn.Module):
-    """Takes over a model and is called like it, but its only parameters are the flat tensors."""
+    """Takes over a model. It is called like `module`, but its only parameters are flat tensors.
 
-    def __init__(self, model: TransformerXL, world_size: int = 1) -> None:
+    `module` is the model or holds it. Parameters of different `group_of` share no flat tensor.
+    """
+
+    def __init__(
+        self,
+        model: TransformerXL,
+        world_size: int = 1,
+        module: nn.Module | None = None,
+        group_of: Mapping[Tensor, int] | None = None,
+    ) -> None:
         super().__init__()
-        layers = model.layers = FlatLayers(model.layers, world_size)
-        self._unregistered = (model, layers)  # in a tuple, where `parameters()` does not look
+        module = module or model
+        layers = model.layers = FlatLayers(model.layers)
+        self._unregistered = (module, layers)  # in a tuple, where `parameters()` does not look
         self._parameters_by_name = dict(model.named_parameters())
         name_of = {parameter: name for name, parameter in model.named_parameters()}
+        self.flats = nn.ParameterList()
+        self.layouts: list[Layout] = []  # by the model's names
+        self.groups: list[int] = []
+
+        def pack(named: Mapping[str, nn.Parameter]) -> tuple[list[Layout], list[Tensor]]:
+            by_group: dict[int, dict[str, nn.Parameter]] = defaultdict(dict)
+            for name, parameter in named.items():
+                by_group[group_of[parameter] if group_of else 0][name] = parameter
+            for group, own in by_group.items():
+                layout = Layout.of({name_of[p]: p for p in own.values()}, world_size)
+                self.flats.append(layout.pack(self._parameters_by_name.__getitem__, model.device))
+                self.layouts.append(layout)
+                self.groups.append(group)
+            layouts = [Layout.of(own, world_size) for own in by_group.values()]
+            return layouts, list(self.flats)[-len(layouts) :]
+
+        in_layers = set(layers.parameters())
+        others = {name: p for name, p in model.named_parameters() if p not in in_layers}
+        self._others = pack(others)
+        layers.packed = [pack(dict(block.named_parameters())) for block in layers.blocks]
         # A tied tensor has several names, and is stored under the first.
-        self._outside_layers = {
+        self._stored_names = {
             name: name_of[parameter]
-            for name, parameter in model.named_parameters(remove_duplicate=False)
-            if not name.startswith("layers.")
+            for name, parameter in module.named_parameters(remove_duplicate=False)
+            if parameter not in in_layers
         }
-        groups = [
-            self._outside_layers.values(),
-            *([name_of[parameter] for parameter in block.parameters()] for block in layers.blocks),
-        ]
-        self.layouts = [
-            Layout.of({name: self._parameters_by_name[name] for name in names}, world_size)
-            for names in groups
-        ]
-        self.flats = nn.ParameterList(
-            layout.pack(self._parameters_by_name.__getitem__, model.device)
-            for layout in self.layouts
-        )
-        layers.flats = list(self.flats)[1:]
         self.share_memory_with_model()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Output:
-        views = self.layouts[0].views(self.flats[0])
-        weights = {name: views[stored] for name, stored in self._outside_layers.items()}
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        views = _views(*self._others)
+        weights = {name: views[stored] for name, stored in self._stored_names.items()}
         return functional_call(self._unregistered[0], weights, args, kwargs, tie_weights=False)
 
     def share_memory_with_model(self) -> None:
-        """Call it after the flat tensors move. Recomputation reads the model's own parameters."""
+        """Points the model's parameters at the flat tensors, wherever those now are."""
         for layout, flat in zip(self.layouts, self.flats, strict=True):
             for name, view in layout.views(flat.data).items():
                 self._parameters_by_name[name].data = view
 
     def set_compiled(self, compiled: bool) -> None:
-        """One graph serves all blocks, and shapes are fixed, so only the first pass compiles."""
+        """Turns compilation on or off. One graph serves all blocks and steps."""
         from torch._inductor import config as inductor
 
         # Slurm signals every process of a job. A pool of compilers would die, and be waited for.
@@ -148,7 +172,7 @@ class FlatModel(nn.Module):
         layers.run_block = torch.compile(run_block, dynamic=False) if compiled else run_block
 
     def by_name(self, whole: Callable[[nn.Parameter], Tensor]) -> Callable[[str], Tensor]:
-        """Turns a way to get a flat tensor's whole state into a way to get a named parameter's."""
+        """Given a look-up of state by flat tensor, returns a look-up by parameter name."""
         index_of = {name: i for i, layout in enumerate(self.layouts) for name in layout.shapes}
 
         @lru_cache(maxsize=1)

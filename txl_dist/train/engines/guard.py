@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ LOSS_SCALE_WINDOW = 1000  # the scale doubles after this many steps without an o
 class Counters:
     """An engine's state apart from its tensors."""
 
-    updates: int = 0  # Adam's step count
+    updates: int = 0  # the optimizer's step count
     skipped: int = 0
     skipped_in_a_row: int = 0
     loss_scale: float | None = None  # in fp16 only
@@ -37,16 +38,39 @@ class UpdateGuard:
         self.loss_scale = torch.tensor(first_scale, device=device)
         self.counts = torch.zeros(4, dtype=torch.long, device=device)
 
-    def prepare(self, adam: torch.optim.Optimizer, scaled_norm: Tensor) -> Tensor:
-        """Has fused Adam's next step unscale and clip, or else do nothing. Returns the true norm.
+    def attach(self, optimizer: torch.optim.Optimizer) -> None:
+        """A fused optimizer applies `prepare`'s decision itself. For any other, the host does."""
+        self._decision: dict[str, Any] = {}
+        self._skipped: dict[Tensor, Tensor] = {}
+        if all(group.get("fused") for group in optimizer.param_groups):
+            self._decision = vars(optimizer)  # as torch's GradScaler drives it, by two attributes
+        else:
+            optimizer.register_step_pre_hook(self._unscale_or_skip)
+            optimizer.register_step_post_hook(self._return_gradients)
+
+    def _unscale_or_skip(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+        for group in optimizer.param_groups if self._decision else ():
+            for parameter in group["params"]:
+                if self._decision["found_inf"]:  # a parameter without a gradient is not updated
+                    self._skipped[parameter] = parameter.grad
+                    parameter.grad = None
+                else:
+                    parameter.grad /= self._decision["grad_scale"]
+
+    def _return_gradients(self, *arguments: object) -> None:
+        for parameter, gradient in self._skipped.items():  # FairScale's are views of its buckets
+            parameter.grad = gradient
+        self._skipped.clear()
+
+    def prepare(self, scaled_norm: Tensor) -> Tensor:
+        """Has the optimizer's next step unscale and clip, or do nothing. Returns the true norm.
 
         The loss scale moves by the rule of DeepSpeed's ZeRO.
         """
         norm = scaled_norm / self.loss_scale
         finite = norm.isfinite()
         excess = ((norm + 1e-6) / self._clip).clamp(min=1) if self._clip else 1.0
-        # The two attributes through which torch's GradScaler drives a fused optimizer.
-        vars(adam).update(grad_scale=self.loss_scale * excess, found_inf=(~finite).float())
+        self._decision.update(grad_scale=self.loss_scale * excess, found_inf=(~finite).float())
         if self._scales_loss:
             since_overflow = self.counts[3]
             doubles = (since_overflow > 0) & (since_overflow % LOSS_SCALE_WINDOW == 0)

@@ -55,7 +55,8 @@ class GradientReducer:
         self._shards.clear()
 
     def _on_gradient(self, number: int, flat: Tensor) -> None:
-        gradient, flat.grad = flat.grad, None
+        gradient = flat.grad
+        flat.grad = None
         assert gradient is not None
         if number in self._accumulated:
             gradient = self._accumulated.pop(number).add_(gradient)

@@ -1,0 +1,17 @@
+from .config import CompressConfig as CompressConfig
+from .config import Config as Config
+from .config import ModelConfig as ModelConfig
+from .data.corpus import Corpus as Corpus
+from .data.lanes import Lanes as Lanes
+from .data.tokenizers import Tokenizer as Tokenizer
+from .errors import TxlError as TxlError
+from .inference.evaluate import Score as Score
+from .inference.generate import Sampling as Sampling
+from .inference.language_model import LanguageModel as LanguageModel
+from .inference.language_model import load as load
+from .model import Memory as Memory
+from .model import TransformerXL as TransformerXL
+from .train import train as train
+from .train.loader import LaneLoader as LaneLoader
+from .train.loader import Loader as Loader
+from .train.task import Task as Task

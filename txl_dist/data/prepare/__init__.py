@@ -1,0 +1,1 @@
+"""From documents to a prepared corpus. `pipeline` runs the steps."""

@@ -1,0 +1,1 @@
+"""Finding and reading the documents in a user's files."""

@@ -1,0 +1,105 @@
+"""What every tokenizer offers. One is saved as JSON beside whatever uses its ids."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from txl_dist import files
+from txl_dist.errors import UserError
+
+VOCAB_FILE = "vocab.json"
+PIECE_CHARS = 1 << 18
+LONGEST_WORD = 1 << 24
+
+
+class Tokenizer(ABC):
+    """Turns text into token ids and back. A `Corpus` and a `LanguageModel` each have one."""
+
+    kind: ClassVar[str]
+    metric: ClassVar[str]  # how its scores are usually quoted: "bpc" or "ppl"
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def encode_bytes(self, piece: bytes) -> np.ndarray:
+        """Ids in any integer type. For all but the byte tokenizer, `piece` is UTF-8."""
+
+    @abstractmethod
+    def token_bytes(self, token: int, previous: int | None = None) -> bytes:
+        """The token's text, where it follows `previous`."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON."""
+
+    @classmethod
+    def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+        """One document's raw blocks, as pieces that `encode` can take one at a time."""
+        return (block.encode() for block in files.decode(blocks, name, encoding))
+
+    def encode(self, piece: str | bytes) -> np.ndarray:
+        """The text's ids, as int64."""
+        return self.encode_bytes(as_bytes(piece)).astype(np.int64)
+
+    def decode(self, tokens: Sequence[int]) -> bytes:
+        """The ids' text, as bytes, since a token may be part of a character."""
+        return b"".join(map(self.token_bytes, tokens, [None, *tokens]))
+
+    def label(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="backslashreplace")
+
+    @property
+    def unknown(self) -> int | None:
+        """The id that stands for whatever the vocabulary lacks, if there is one."""
+        return None
+
+    @cached_property
+    def line_end(self) -> np.ndarray:
+        """The ids of a newline; none if the vocabulary does without."""
+        try:
+            return self.encode(b"\n")
+        except UserError:
+            return self.encode(b"")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return files.json_digest([self.kind, self.settings()])
+
+    def save(self, folder: Path) -> dict[str, files.FileDigest]:
+        (folder / VOCAB_FILE).write_text(json.dumps({"kind": self.kind, **self.settings()}))
+        return {VOCAB_FILE: files.file_digest(folder / VOCAB_FILE)}
+
+
+def as_bytes(text: str | bytes) -> bytes:
+    return text.encode(errors="surrogateescape") if isinstance(text, str) else text
+
+
+def between_words(blocks: Iterable[str], name: str) -> Iterator[bytes]:
+    """The same text, cut where a word ends and whitespace begins.
+
+    The cuts depend on the text alone, not on its blocks, and so not on its encoding.
+    """
+    word_end = re.compile(r"\S(?=\s)")
+    held = ""
+    searched = PIECE_CHARS
+    for block in blocks:
+        held += block
+        while found := word_end.search(held, searched):
+            yield held[: found.end()].encode()
+            held = held[found.end() :]
+            searched = PIECE_CHARS
+        searched = max(len(held) - 1, PIECE_CHARS)
+        if len(held) > LONGEST_WORD:
+            raise UserError(
+                f"{name} runs for over {LONGEST_WORD:,} characters without a word ending. "
+                "Use --tokenizer byte or char."
+            )
+    if held:
+        yield held.encode()

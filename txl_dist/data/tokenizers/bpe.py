@@ -1,0 +1,139 @@
+"""Subwords, through Hugging Face's `tokenizers`."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from txl_dist import files
+from txl_dist.console import log
+from txl_dist.data.sources.documents import Document
+from txl_dist.data.tokenizers.base import Tokenizer, between_words
+from txl_dist.errors import UserError
+
+DEFAULT_SIZE = 32_000
+SAMPLE_BYTES = 1 << 28  # merges are learnt from at most this much, spread over the text
+
+# Byte-level BPE writes the printable Latin-1 bytes as themselves, and the rest from U+0100 up.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+
+
+class SubwordTokenizer(Tokenizer):
+    """Subwords, as the content of a `tokenizer.json` defines them."""
+
+    kind = "bpe"
+    metric = "ppl"
+
+    def __init__(self, definition: dict[str, Any]) -> None:
+        self._definition: dict[str, Any] = definition | {"truncation": None, "padding": None}
+        self._inner = tokenizers.Tokenizer.from_str(json.dumps(self._definition))
+
+    @classmethod
+    def from_file(cls, path: Path) -> "SubwordTokenizer":
+        content = files.read_text(path)
+        try:
+            tokenizer = cls(json.loads(content))
+        except Exception as error:  # the library raises nothing narrower
+            raise UserError(f"{path} is not a tokenizer.json: {error}.") from None
+        model = tokenizer._definition["model"]
+        covers_all = model.get("unk_token") or model.get("byte_fallback") or "ByteLevel" in content
+        if model.get("type") == "BPE" and not covers_all:
+            log.warning(f"{path} has no unknown token: it drops the characters that it lacks.")
+        return tokenizer
+
+    def __len__(self) -> int:
+        return self._size
+
+    @cached_property
+    def _size(self) -> int:
+        return max(self._inner.get_vocab().values()) + 1
+
+    @property
+    def unknown(self) -> int | None:
+        model = self._definition["model"]
+        symbol = model.get("unk_token")
+        return self._inner.token_to_id(symbol) if symbol else model.get("unk_id")
+
+    def encode_bytes(self, piece: bytes) -> np.ndarray:
+        content = piece.decode(errors="replace")
+        try:
+            (encoded,) = self._inner.encode_batch_fast([content], add_special_tokens=False)
+        except Exception as error:
+            raise UserError(f"The tokenizer cannot encode this text: {error}.") from None
+        return np.array(encoded.ids, np.int32)
+
+    def token_bytes(self, token: int, previous: int | None = None) -> bytes:
+        symbol = self._inner.id_to_token(token) or ""
+        byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
+        if byte_level and _BYTE_OF.keys() >= set(symbol):
+            return bytes(map(_BYTE_OF.__getitem__, symbol))
+        if single_byte := re.fullmatch(r"<0x([0-9A-F]{2})>", symbol):
+            return bytes.fromhex(single_byte[1])
+        # Whether a token begins with a space can depend on the one before.
+        before = [] if previous is None else [previous]
+        alone, both = (self._inner.decode(ids, False) for ids in (before, [*before, token]))
+        return both[len(alone) :].encode()
+
+    def settings(self) -> dict[str, Any]:
+        return {"definition": self._definition}
+
+    @classmethod
+    def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+        return between_words(files.decode(blocks, name, encoding), name)
+
+
+def train_subwords(
+    documents: Iterable[Document], size: int | None = None, share: float = 1.0
+) -> SubwordTokenizer:
+    """Byte-level BPE, learnt from the first `share` of the text. It can spell anything."""
+    if size is not None and size < 256:
+        raise UserError("--vocab-size must be at least 256 for bpe, which starts from the bytes.")
+    sample = _sample(documents)
+    kept = []
+    remaining = int(share * sum(map(len, sample)))
+    for piece in sample:
+        kept.append(piece[: max(remaining, 0)])
+        remaining -= len(piece)
+
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    inner.pre_tokenizer = byte_level(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size or DEFAULT_SIZE,
+        min_frequency=2,
+        initial_alphabet=byte_level.alphabet(),
+        show_progress=False,
+    )
+    # The library buffers hundreds of items, so they are kept short.
+    short = (
+        line
+        for piece in kept
+        for line in re.findall(r"(?s).{1,4000}\S{0,99}", piece.decode(errors="ignore"))
+    )
+    inner.train_from_iterator(short, trainer)
+    return SubwordTokenizer(json.loads(inner.to_str()))
+
+
+def _sample(documents: Iterable[Document]) -> list[bytes]:
+    """Every n-th piece, where n doubles whenever the sample outgrows its bound."""
+    pieces = (p for d in documents for p in SubwordTokenizer.pieces(d.blocks, d.name, d.encoding))
+    sample = []
+    held = 0
+    stride = 1
+    for number, piece in enumerate(pieces):
+        if number % stride == 0:
+            sample.append(piece)
+            held += len(piece)
+        if held > SAMPLE_BYTES:
+            sample = sample[::2]
+            stride = stride * 2
+            held = sum(map(len, sample))
+    return sample

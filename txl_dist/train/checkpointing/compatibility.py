@@ -1,0 +1,83 @@
+"""Decides whether saved state suits a config and a corpus."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from txl_dist.checkpoint.format import SavedModel
+from txl_dist.config import Config
+from txl_dist.console import log
+from txl_dist.data.corpus import Corpus
+from txl_dist.errors import UserError
+from txl_dist.files import user_path
+
+# The trainer's own keys in a manifest's `training`.
+TRAINING_KEYS = {"step", "engine", "micro_batch_size", "tail_rows", "averaged_steps", "attention"}
+TRAINING_KEYS |= {"dropout_by_lane", "components", "corpus_fingerprint"}
+TRAINING_KEYS |= {"valid_loss", "valid_settings"}
+
+
+def check_resume(
+    saved: SavedModel, config: Config, corpus: Corpus, components: dict[str, str]
+) -> None:
+    """Refuses what would make the weights or the memory meaningless, and reports other changes."""
+    fixed = _changes(saved.config.shape(), config.shape())
+    fixed += _changes(*({"train.batch_size": c.train.batch_size} for c in (saved.config, config)))
+    if saved.training["corpus_fingerprint"] != corpus.fingerprint:
+        fixed.append(f"the corpus at {config.data.path} is not the one that it was trained on")
+    defaults = dict.fromkeys(("task", "loader", "optimizer"), "the default")
+    fixed += _changes(defaults | saved.training.get("components", {}), defaults | components)
+    began = saved.config.run.init_from
+    named = config.run.init_from
+    if named and not (began and user_path(began).resolve() == user_path(named).resolve()):
+        fixed.append(f"it started from {began or 'random weights'}, not run.init_from={named}")
+    if config.train.steps < (step := saved.training["step"]):
+        fixed.append(f"it is past train.steps={config.train.steps}, at step {step}")
+    if fixed:
+        raise UserError(
+            f"{config.run.dir} cannot be resumed: {'; '.join(fixed)}. Undo that, or choose "
+            "another run.dir (run.init_from starts a new run from these weights)."
+        )
+    for change in _changes(saved.config.flat(), config.flat()):
+        log.info(f"Changed since the checkpoint: {change}")
+
+
+def check_loader_state(state: Mapping[str, Any]) -> None:
+    """Refuses now what would otherwise fail the first save, or be lost in it."""
+    try:
+        json.dumps(state)
+    except TypeError as error:
+        raise UserError(f"The loader's state must be JSON: {error}.") from None
+    if taken := sorted(state.keys() & TRAINING_KEYS):
+        raise UserError(f"The loader's state has the key {taken[0]!r}, which is taken. Rename it.")
+
+
+def check_vocabulary(saved: SavedModel, config: Config, corpus: Corpus) -> None:
+    source = config.run.init_from
+    if saved.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
+        raise UserError(
+            f"The model at {source} and the corpus at {config.data.path} have different "
+            f"vocabularies. Prepare the text with: txl prepare ... --vocab {source}"
+        )
+
+
+def with_shape_of(saved: SavedModel, config: Config) -> dict[str, Any]:
+    """The config's values, with the saved model's shape wherever it sets none."""
+    values = config.flat()
+    theirs = saved.config.flat()
+    for name, keys in (("model", saved.config.model.shape()), ("compress", vars(config.compress))):
+        unset = keys.keys() - getattr(config, name).model_fields_set
+        values |= {f"{name}.{key}": theirs[f"{name}.{key}"] for key in unset}
+    return values
+
+
+def check_shape(saved: SavedModel, config: Config) -> None:
+    if changes := _changes(saved.config.shape(), config.shape()):
+        raise UserError(
+            f"The model at {config.run.init_from} has another shape: {'; '.join(changes)}. "
+            "Leave those keys as the model has them."
+        )
+
+
+def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [f"{key} was {before[key]}, now {now[key]}" for key in now if before[key] != now[key]]

@@ -1,0 +1,112 @@
+"""A run's two logs, `metrics.jsonl` and TensorBoard. Both show each step once, across restarts."""
+
+import json
+import math
+import os
+import struct
+import textwrap
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import summary
+
+from txl_dist.errors import RunError
+
+
+class LogWriter:
+    """Writes both logs, straight to the files: `SummaryWriter`'s thread would hide a full disk."""
+
+    def __init__(self, run_folder: Path, resumed_step: int) -> None:
+        """Removes what an earlier start logged after `resumed_step`."""
+        self._folder = run_folder
+        self._metrics = run_folder / "metrics.jsonl"
+        self.at_resumed_step = _rewind_metrics(self._metrics, resumed_step)
+
+        board = run_folder / "tensorboard"
+        board.mkdir(exist_ok=True)
+        earlier = sorted(board.glob("events.out.tfevents.*"))
+        for path in earlier:
+            _rewind_events(path, resumed_step)
+        self._events = board / f"events.out.tfevents.{int(time.time())}.{len(earlier):05d}"
+        self._add_event(Event(file_version="brain.Event:2"))
+
+    def scalars(self, step: int, values: dict[str, float]) -> None:
+        points = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
+        self._add_event(Event(step=step, summary=Summary(value=points)))
+        # JSON has no NaN or infinity.
+        finite = {tag: value if math.isfinite(value) else None for tag, value in values.items()}
+        self.write(json.dumps({"step": step, **finite}).encode() + b"\n", self._metrics)
+
+    def text(self, step: int, tag: str, text: str) -> None:
+        # Indented, so that TensorBoard shows it as it is and not as Markdown.
+        verbatim = textwrap.indent(text, "    ", lambda line: True)
+        self._add_event(Event(step=step, summary=summary.text(tag, verbatim)))
+
+    def image(self, step: int, tag: str, png: bytes) -> None:
+        width, height = struct.unpack_from(">II", png, 16)
+        image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png)
+        self._add_event(
+            Event(step=step, summary=Summary(value=[Summary.Value(tag=tag, image=image)]))
+        )
+
+    def sync(self) -> None:
+        """Call before a checkpoint is committed, so that the logs are never behind it."""
+        for path in (self._metrics, self._events):
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+
+    def write(self, data: bytes, path: Path | None = None) -> None:
+        path = path or self._events
+        try:
+            with path.open("ab") as file:
+                file.write(data)
+        except OSError as error:
+            raise RunError(
+                f"Could not write {path}: {error.strerror}. Checkpoints are intact: once that "
+                "is fixed, the same command resumes from the newest."
+            ) from None
+
+    def _add_event(self, event: Event) -> None:
+        event.wall_time = time.time()
+        RecordWriter(self).write(event.SerializeToString())
+
+
+def _rewind_metrics(path: Path, step: int) -> dict[str, float]:
+    """Truncates the file after `step`, or at an unfinished line. Returns that step's values."""
+    values: dict[str, float] = {}
+    end = 0
+    with path.open("a+b") as file:
+        file.seek(0)
+        for line in file:
+            if not line.endswith(b"\n"):
+                break
+            with suppress(ValueError, KeyError, TypeError):  # a line that is not ours stays
+                record = json.loads(line)
+                if record["step"] > step:
+                    break
+                if record["step"] == step:
+                    values |= record
+            end += len(line)
+        file.truncate(end)
+    return values
+
+
+def _rewind_events(path: Path, step: int) -> None:
+    """The same for an event file, whose records are: length, checksum, event, checksum."""
+    data = path.read_bytes()
+    end = 0
+    while end + 12 <= len(data):
+        (length,) = struct.unpack_from("<Q", data, end)
+        try:
+            event = Event.FromString(data[end + 12 : end + 12 + length])
+        except DecodeError:
+            break
+        if length == 0 or end + length + 16 > len(data) or event.step > step:
+            break
+        end += length + 16
+    os.truncate(path, end)

@@ -1,0 +1,314 @@
+"""Everything that is decided, and can be refused, before training starts."""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from txl_dist import files
+from txl_dist.attention.choose import AttentionShape, choose_attention
+from txl_dist.checkpoint.format import WEIGHTS, SavedModel
+from txl_dist.checkpoint.store import CheckpointStore, open_model
+from txl_dist.cluster.group import Group
+from txl_dist.config import Config, build_config
+from txl_dist.console import log
+from txl_dist.data.corpus import Corpus
+from txl_dist.data.lanes import lanes_of_rank, micro_batches
+from txl_dist.data.locate import absolute, open_corpus
+from txl_dist.errors import UserError, one_line
+from txl_dist.model import TransformerXL
+from txl_dist.model.counts import count_parameters
+from txl_dist.model.ops import DTYPES, resolve_precision
+from txl_dist.planning.memory import Placement, capacity_of, largest_micro_batch
+from txl_dist.train.checkpointing import compatibility
+from txl_dist.train.checkpointing.state import TrainState
+from txl_dist.train.engines import create_engine
+from txl_dist.train.engines.base import EngineSetup
+from txl_dist.train.engines.deepspeed_config import deepspeed_config
+from txl_dist.train.loader import LaneLoader, Loader
+from txl_dist.train.optim.build import OptimizerBuilder, build_optimizer
+from txl_dist.train.optim.schedule import steps_in_update
+from txl_dist.train.step import TrainStep
+from txl_dist.train.task import Task
+
+
+@dataclass(frozen=True)
+class Components:
+    """The parts of training that a user can replace. None is the default one."""
+
+    task: Callable[[Config], Task] | None = None
+    loader: Callable[..., Loader] | None = None
+    optimizer: OptimizerBuilder | None = None
+    deepspeed_extras: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.task, Task) or isinstance(self.loader, Loader):
+            raise UserError("task= and loader= take classes, and not instances.")
+
+    def names(self) -> dict[str, str]:
+        """The names of the replaced parts. A run can be resumed only with the same ones."""
+        parts = {"task": self.task, "loader": self.loader, "optimizer": self.optimizer}
+        functions = {key: getattr(part, "func", part) for key, part in parts.items() if part}
+        return {key: getattr(f, "__name__", type(f).__name__) for key, f in functions.items()}
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    """What one start of a run has decided."""
+
+    config: Config
+    components: Components
+    corpus: Corpus
+    loader: Loader
+    micro_batches: list[range]  # this rank's lanes
+    engine: EngineSetup
+    attention: str  # never "auto"
+    eval_attention: str
+    resumed: SavedModel | None  # the checkpoint that this start continues
+    initial: SavedModel | None  # or the model whose weights a new run starts from
+
+    @property
+    def first_step(self) -> int:
+        """The steps done before this start."""
+        return self.resumed.training["step"] if self.resumed else 0
+
+    @property
+    def last_step(self) -> int:
+        train = self.config.train
+        asked = min(train.steps, train.stop_at or train.steps)
+        return steps_in_update(self.config.optim, asked, train.steps)[-1]
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """What a checkpoint records of this start, for the next one."""
+        return {
+            "attention": self.attention,
+            "dropout_by_lane": _dropout_by_lane(self.resumed),
+            "components": self.components.names(),
+        }
+
+    def create_state(self, group: Group) -> TrainState:
+        config = self.config
+        torch.manual_seed(config.run.seed)
+        weights = self.initial.weights() if self.initial else None
+        if self.resumed:
+            weights = self.resumed.tensors(WEIGHTS)
+        model = TransformerXL(config.model.using(self.attention), weights, config.compress)
+        engine = create_engine(model, self.engine, self.components.optimizer or build_optimizer)
+        if weights:  # ZeRO took its fp32 masters from weights already rounded to 16 bits
+            engine.load_state(WEIGHTS, weights)
+        task = (self.components.task or Task)(config)
+        by_lane = _dropout_by_lane(self.resumed)
+        train_step = TrainStep(engine, task, config, group, self.micro_batches, by_lane)
+        state = TrainState(engine, train_step, self.loader)
+        if self.resumed:
+            with group.sync_errors():
+                state.load(self.resumed, config)
+        return state
+
+    def summary(self, world_size: int) -> str:
+        config = self.config
+        engine = self.engine
+        text = (
+            f"Model: {count_parameters(config):,} parameters\n"
+            f"Data:  {len(self.corpus.split('train')):,} {self.corpus.tokenizer.kind} tokens in "
+            f"{self.corpus.location}\n"
+            f"Batch: {config.train.batch_size} lanes of {config.train.tgt_len} tokens = "
+            f"{world_size} rank(s) x {engine.micro_batches} micro-batch(es) x "
+            f"{engine.micro_batch_size} lane(s)\n"
+            f"Run:   {files.user_path(config.run.dir)}, {config.train.steps:,} steps on "
+            f"{engine.device.type} with {config.engine.name}, ZeRO {config.engine.zero_stage}, "
+            f"{engine.precision}, {self.attention} attention{', compiled' * engine.compile}"
+            f"{', CUDA graphs' * engine.cuda_graphs}"
+        )
+        if self.resumed:
+            text += f"\nResuming from step {self.first_step:,} ({self.resumed.folder})"
+        return text
+
+
+def set_up_run(config: Config, group: Group, components: Components) -> RunSetup:
+    """Checks and decides everything, without writing to the run folder. Call it on all ranks."""
+    with group.sync_errors():
+        lanes = lanes_of_rank(config.train.batch_size, group.rank, group.world_size)
+        corpus = open_corpus(config.data)
+        corpus.expect_readers(len(lanes) * group.local_world_size)
+
+    resumed = CheckpointStore(files.user_path(config.run.dir)).latest_valid(group)
+    initial = None
+    if config.run.init_from and not resumed:
+        initial = open_model(config.run.init_from, group)
+    with group.sync_errors():
+        if initial:
+            compatibility.check_vocabulary(initial, config, corpus)
+        config = _completed(config, corpus, resumed or initial)
+    own_view = (corpus.fingerprint, config.model, config.compress, config.train, config.optim)
+    if len(set(group.gather(own_view))) > 1:
+        raise UserError("The ranks see different configs or corpora. Give every node the same.")
+    capacity = min(group.gather(capacity_of(group.device, group.local_world_size)))
+    compiled = should_compile(config, group)
+
+    saved = resumed.training if resumed else None
+    with group.sync_errors():
+        if resumed:
+            compatibility.check_resume(resumed, config, corpus, components.names())
+        if initial:
+            compatibility.check_shape(initial, config)
+        loader = (components.loader or LaneLoader)(config, corpus, lanes, saved)
+        compatibility.check_loader_state(loader.state(saved["step"] if saved else 0))
+        engine = _engine_setup(config, group, capacity, resumed, components, compiled)
+        batches = micro_batches(lanes, engine.micro_batch_size)
+        deepspeed_config(engine, group.world_size, count_parameters(config))  # refuses conflicts
+    previous = saved["attention"] if saved else None
+    attention = training_attention(
+        config, group, engine.precision, engine.micro_batch_size, previous
+    )
+    same_type = resolve_precision(config.eval.precision, group.device) == engine.precision
+    eval_attention = attention if same_type else "auto"
+    setup = RunSetup(
+        config, components, corpus, loader, batches, engine,
+        attention, eval_attention, resumed, initial,
+    )  # fmt: skip
+    log.info(setup.summary(group.world_size))
+    return setup
+
+
+def _completed(config: Config, corpus: Corpus, source: SavedModel | None) -> Config:
+    """Adds what the data decides and, in fine-tuning, the model's shape where none is set."""
+    assert config.data.path is not None
+    values = config.flat()
+    if source and config.run.init_from:
+        values = compatibility.with_shape_of(source, config)
+    declared = config.model.vocab_size
+    actual = len(corpus.tokenizer)
+    if declared not in (None, actual):
+        log.warning(f"model.vocab_size is {declared:,}, but the data has {actual:,}: using that.")
+    if config.eval.every:
+        corpus.split("valid")
+    return build_config(
+        values | {"model.vocab_size": actual, "data.path": absolute(config.data.path)}
+    )
+
+
+def _dropout_by_lane(resumed: SavedModel | None) -> bool:
+    """False for a run that began with masks from torch's generator, so that it keeps its curve."""
+    if resumed is None or not resumed.config.model.has_dropout:
+        return True
+    return resumed.training.get("dropout_by_lane", False)
+
+
+def _engine_setup(
+    config: Config,
+    group: Group,
+    capacity: float,
+    resumed: SavedModel | None,
+    components: Components,
+    compiled: bool,
+) -> EngineSetup:
+    deepspeed_extras = components.deepspeed_extras
+    if deepspeed_extras and config.engine.name != "deepspeed":
+        raise UserError(f"--deepspeed_config conflicts with engine.name={config.engine.name}.")
+    precision = resolve_precision(config.engine.precision, group.device)
+    place = Placement(group.world_size, precision, group.device.type == "cuda")
+    size = _micro_batch_size(config, place, capacity, resumed)
+    return EngineSetup(
+        config.engine,
+        config.optim,
+        group.device,
+        precision,
+        micro_batch_size=size,
+        micro_batches=config.train.batch_size // group.world_size // size,
+        deepspeed_extras=deepspeed_extras,
+        compile=compiled,
+        cuda_graphs=should_use_cuda_graphs(
+            config, group.device, components, _dropout_by_lane(resumed)
+        ),
+    )
+
+
+def _micro_batch_size(
+    config: Config, place: Placement, capacity: float, resumed: SavedModel | None
+) -> int:
+    if config.train.micro_batch_size != "auto":
+        return config.train.micro_batch_size
+    largest = largest_micro_batch(config, place, capacity)
+    if largest is None:
+        log.warning(
+            "Even one lane at a time may not fit in memory. If it does not, raise "
+            "engine.zero_stage or set model.activation_checkpointing=true."
+        )
+        return 1
+    # The same size rounds in the same way, so a resumed run keeps it where it can.
+    before = resumed.training["micro_batch_size"] if resumed else largest
+    still_works = before <= largest and config.train.batch_size // place.world_size % before == 0
+    return before if still_works else largest
+
+
+def should_compile(config: Config, group: Group) -> bool:
+    """Whether the layers are compiled. Call it on all ranks."""
+    if not config.wants_compilation(group.device.type == "cuda"):
+        return False
+    required = config.engine.compile is True
+    if required and config.model.attention == "tiled":
+        raise UserError("engine.compile=true does not go with model.attention=tiled. Use sdpa.")
+    missing = group.first(_missing_to_compile(group.device))
+    if missing and required:
+        raise UserError(f"engine.compile=true needs {missing}. Install that, or set it to false.")
+    if missing:
+        log.warning(f"The layers run slower uncompiled. Compiling needs {missing}.")
+    return not missing
+
+
+def should_use_cuda_graphs(
+    config: Config,
+    device: torch.device,
+    components: Components | None = None,
+    dropout_by_lane: bool = True,
+) -> bool:
+    engine = config.engine
+    if engine.cuda_graphs is False or not engine.can_use_cuda_graphs:
+        return False
+    given = components or Components()
+    obstacles = {
+        "a CPU": device.type != "cuda",
+        "--deepspeed_config, whose timers a replay would skip": given.deepspeed_extras,
+        "an optimizer of your own": given.optimizer,
+        "this run, whose checkpoint draws dropout from torch's generator": not dropout_by_lane,
+    }
+    obstacle = next((name for name, present in obstacles.items() if present), None)
+    if obstacle and engine.cuda_graphs is True:
+        raise UserError(f"engine.cuda_graphs=true does not go with {obstacle}. Set it to auto.")
+    if obstacle and device.type == "cuda":
+        log.warning(f"Steps run slower without CUDA graphs, which do not go with {obstacle}.")
+    return obstacle is None
+
+
+def _missing_to_compile(device: torch.device) -> str | None:
+    if device.type == "cpu":
+        found = any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++")))
+        return None if found else "a C++ compiler"
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_target()  # builds a C module, as every kernel's launcher will
+    except Exception as error:
+        return f"Triton, with a C compiler and Python's headers ({one_line(error)})"
+    return None
+
+
+def training_attention(
+    config: Config, group: Group, precision: str, lanes: int, previous: str | None = None
+) -> str:
+    """The attention implementation for training. Call it on all ranks."""
+    model = config.model
+    train = config.train
+    dtype = DTYPES[precision]
+    if model.attention == "auto" and config.engine.compile is True and group.device.type == "cpu":
+        return "sdpa"  # the tiled one's loops depend on its data
+    keys = config.compress.cmem_len + train.mem_len + train.tgt_len
+    shape = AttentionShape(
+        lanes, model.n_head, train.tgt_len, keys, model.d_head, dtype, model.dropatt, True
+    )
+    return choose_attention(shape, group, previous, model.attention)

@@ -1,0 +1,39 @@
+"""What training minimises."""
+
+from typing import Any
+
+from torch import Tensor
+
+from txl_dist.config import Config
+from txl_dist.model import Memory, TransformerXL
+
+Batch = dict[str, Tensor]  # each with the lanes as its first axis, and of one shape at every step
+Losses = dict[str, Tensor]  # "loss" and any auxiliary ones; training lowers their sum
+
+
+class Task:
+    """Turns a batch into losses. This one predicts the next token: subclass it for another."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+
+    def losses(
+        self, model: TransformerXL, batch: Batch, memory: Memory, **options: Any
+    ) -> tuple[Losses, Memory]:
+        """A micro-batch's losses, each a mean over its lanes, and its next memory.
+
+        Pass `options` on to the model: they hold the dropout seeds and the softmax's fixed shapes.
+        """
+        nll, memory, auxiliary = model(
+            batch["tokens"], batch["targets"], memory, starts=batch.get("starts"), **options
+        )
+        counted = nll[:, nll.size(1) // 2 :] if self.config.train.half_loss else nll
+        return {"loss": counted.mean(), **auxiliary}, memory
+
+    def tail_targets(self, batch: Batch, micro_batch_size: int) -> list[int]:
+        """For each tail of the adaptive softmax, the most targets that a micro-batch has in it."""
+        tails = self.config.model.cluster_ranges[1:]
+        if not tails:
+            return []
+        targets = batch["targets"].numpy().reshape(-1, micro_batch_size * batch["targets"].size(1))
+        return [int(((targets >= t.start) & (targets < t.stop)).sum(1).max()) for t in tails]
