@@ -40,8 +40,8 @@ class Vote:
         if self._work is not None:
             self._work.wait()
         failed, *values = self._sent.tolist()
-        if failed:
-            raise next(error for error in self._group.gather(self._problem) if error is not None)
+        if failed and (problem := self._group.first(self._problem)):
+            raise problem
         return values
 
 

@@ -14,12 +14,6 @@ from txl_dist.attention.plain import KeysAndValues
 ROW_STRIDE_LIMIT = 2**24
 
 
-def constants(head_width: int) -> dict[str, int]:
-    """What the forward kernel is compiled for, when training in bf16 without dropout."""
-    config = configs_for(Variant(head_width, torch.bfloat16, dropout=False, training=True))[0]
-    return launch.constants(head_width, config)
-
-
 def fused_attention(
     q: Tensor,
     k: Tensor,

@@ -42,8 +42,8 @@ def best_configs(variant: Variant, shape: Shape, group: Group) -> Configs | None
         log.info(f"Timing {len(CANDIDATES)} kernel configurations. The choice will be cached.")
         errors: list[str] = []
         configs = search(partial(_measure, variant, shape, group.device, errors), group)
-        if error := next(filter(None, group.gather(errors[:1])), None):
-            log.warning(f"The search skipped kernel configurations that failed ({error[0]}).")
+        if error := group.first(errors[0] if errors else None):
+            log.warning(f"The search skipped kernel configurations that failed ({error}).")
         if configs and group.is_rank0:
             _write_cache(key, configs)
     return configs
