@@ -16,10 +16,10 @@ from tests.support.attention import dropout_mask, output_and_gradients, random_i
 from tests.support.samples import segment_losses, tiny_model
 from txl_dist.attention import triton_attention
 from txl_dist.attention.dropout import lane_mask
-from txl_dist.attention.fused import configs
+from txl_dist.attention.fused import configs, launch
 from txl_dist.attention.fused.configs import KernelConfig, Variant
 from txl_dist.attention.fused.launch import Launch
-from txl_dist.attention.fused.search import CANDIDATES
+from txl_dist.attention.fused.trial import CANDIDATES
 from txl_dist.attention.plain import attention_mask, plain_attention
 from txl_dist.config import EvalConfig
 from txl_dist.inference.streams.cached import CachedStream
@@ -40,6 +40,11 @@ def inputs(*shape, dtype=FINEST):
 
 def lane_seeds(lanes):
     return torch.tensor([-(2**31), 2**31 - 1, 12345][:lanes], dtype=torch.int32, device=DEVICE)
+
+
+def filled_with_nan(like, *size, **options):
+    new = like.new_zeros(*size, **options)
+    return new.fill_(torch.nan) if new.is_floating_point() else new
 
 
 def split_attention(q, k, v, r, u, v_bias, first_key, dropout, *, memory, seeds=None):
@@ -91,16 +96,16 @@ def test_keys_and_values_are_not_copied(monkeypatch):
     (q, k, v, *rest), first_key = inputs(1, 2, 5, 3, 16)
     parts = [k[:, :, 3:], v[:, :, 3:], k[:, :, :3], v[:, :, :3]]
     launches = []
-    monkeypatch.setattr(Launch, "__call__", lambda launch: launches.append(launch))
+    monkeypatch.setattr(Launch, "__call__", lambda kernel, _: launches.append(kernel))
     triton_attention(q, *parts[:2], *rest, first_key, 0.0, memory=parts[2:]).sum().backward()
-    assert len(launches) == 3
-    for launch in launches:
-        read = {x.data_ptr() for x in launch.arguments if isinstance(x, torch.Tensor)}
+    assert len(launches) == 4
+    for kernel in launches[:3]:  # the last needs neither
+        read = {x.data_ptr() for x in kernel.tensors}
         assert read >= {part.data_ptr() for part in parts}
 
 
 def test_the_gradient_of_v_bias_is_accurate_when_keys_dwarf_positions():
-    """It is the difference of two sums that both hold the far larger gradient of u."""
+    """The far larger gradient of u must not get into it, not even to be subtracted again."""
     tensors, first_key = inputs(1, 2, 40, 20, 16, dtype=torch.float16)
     tensors[3] = (tensors[3].detach() / 100).requires_grad_()
     exact = [x.detach().double().requires_grad_() for x in tensors]
@@ -121,17 +126,24 @@ def test_a_memory_alone_may_need_gradients():
     torch.testing.assert_close(actual, expected, rtol=TOLERANCE[FINEST], atol=TOLERANCE[FINEST])
 
 
-# The interpreter has no warps or stages, so there one candidate of each tile size covers them all.
-@pytest.mark.parametrize(
-    "config", CANDIDATES if DEVICE == "cuda" else {c.tile: c for c in CANDIDATES}.values(), ids=str
-)
-def test_each_candidate_of_the_search(config, monkeypatch):
-    monkeypatch.setitem(configs.tuned, Variant(24, FINEST, True, True), (config,) * 3)
+# The interpreter has no warps or stages, so there one candidate covers them all.
+@pytest.mark.parametrize("candidate", CANDIDATES if DEVICE == "cuda" else CANDIDATES[:1], ids=str)
+@pytest.mark.parametrize("tile", configs.tile_sizes(24))
+def test_each_candidate_of_the_autotuner(tile, candidate, monkeypatch):
+    config = KernelConfig(tile, *candidate)
+    monkeypatch.setitem(configs.tuned, Variant(24, FINEST, True, True), (config,) * 4)
     assert_matches(*inputs(1, 2, 67, 35, 24), dropout=0.2, memory=35)
 
 
+@pytest.mark.parametrize("programs", [1, 3, 100])
+def test_the_gradient_of_r_sums_any_groups_of_lanes(programs, monkeypatch):
+    monkeypatch.setattr(launch, "ENOUGH_PROGRAMS", programs)  # one, two or three groups
+    assert_matches(*inputs(3, 1, 66, 30, 16), memory=30)
+
+
 @pytest.mark.parametrize("mask", ["full memory", "empty memory", "same_length", "itself alone"])
-def test_each_kind_of_first_key(mask):
+def test_each_kind_of_first_key_reads_nothing_that_is_unset(mask, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", filled_with_nan)
     tensors, first_key = inputs(1, 1, 140, 131, 16)
     query = torch.arange(140, device=DEVICE)
     first = {
@@ -209,13 +221,13 @@ def test_a_compiled_graph_follows_the_tuned_tile_size(monkeypatch):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(triton_attention, fullgraph=True, backend=counter)
     tiles = []
-    monkeypatch.setattr(Launch, "__call__", lambda launch: tiles.append(launch.constants["N"]))
+    monkeypatch.setattr(Launch, "__call__", lambda _, config: tiles.append(config.tile))
     compiled(*tensors, first_key, 0.0)
-    small = (KernelConfig(32, 4, 1),) * 3
+    small = (KernelConfig(32, 4, 1),) * 4
     monkeypatch.setitem(configs.tuned, Variant(16, FINEST, False, True), small)
     for _ in range(2):
         compiled(*tensors, first_key, 0.0).sum().backward()
-    assert tiles == [64] + [32] * 6 and counter.frame_count == 2
+    assert tiles == [64] + [32] * 8 and counter.frame_count == 2
 
 
 @pytest.mark.parametrize("kernel_device", [pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -241,17 +253,17 @@ def test_a_cuda_graph_replays_with_new_seeds(kernel_device):
 
 
 def test_the_op_keeps_torchs_contract():
-    (q, k, v, *rest), first_key = inputs(1, 2, 5, 3, 16)
-    triton_attention(q, k, v, *rest, first_key, 0.0)  # registers it
+    (q, k, v, r, *biases), first_key = inputs(1, 2, 5, 3, 16)
+    triton_attention(q, k, v, r, *biases, first_key, 0.0)  # registers it
     parts = [k[:, :, 3:], v[:, :, 3:], k[:, :, :3], v[:, :, :3]]
     parts = [x.detach().clone().requires_grad_() for x in parts]
-    arguments = (q, *parts, *rest, first_key.int(), lane_seeds(1), 0.1, True, [64, 4, 2] * 3)
+    arguments = (q, *biases, *parts, r, first_key.int(), lane_seeds(1), 0.1, True, [64, 4, 2] * 4)
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     torch.library.opcheck(torch.ops.txl_dist.attention.default, arguments, test_utils=checks)
 
     results = [x.detach() for x in torch.ops.txl_dist.attention(*arguments)]
-    given = [x.detach() for x in arguments[:9]]
-    arguments = (torch.randn_like(results[0]), given, results, 0.1, arguments[-1])
+    given = [x.detach() for x in arguments[3:9]]
+    arguments = (torch.randn_like(results[0]), given + results, 0.1, arguments[-1])
     backward = torch.ops.txl_dist.attention_backward.default
     torch.library.opcheck(backward, arguments, test_utils="test_faketensor")
 

@@ -31,14 +31,14 @@ def compiled_rows(*words):
 
 def test_the_defaults_fit_shared_memory_on_sm_80():
     # The widest head needs the most.
-    assert len(compiled_rows(sys.executable, "-c", REPORT.format(80, (128,)))) == 5
+    assert len(compiled_rows(sys.executable, "-c", REPORT.format(80, (128,)))) == 6
 
 
 def test_the_defaults_fit_and_do_not_spill_on_sm_90():
     # fp16 differs from bf16 only in its conversions, so one width has both.
     rows = compiled_rows("txl", "bench", "kernels", "--target=sm_90", "--head-width=64", "--json")
     rows += compiled_rows(sys.executable, "-c", REPORT.format(90, (41, 80, 128)))
-    assert len(rows) == (2 + 3) * 5
+    assert len(rows) == (2 + 3) * 6
     # Register allocation changes with the compiler, so this holds for the pinned one.
     if f"triton=={triton.__version__}" in CONSTRAINTS.read_text().split():
         assert [row for row in rows if row["spilled_bytes"]] == []

@@ -22,9 +22,10 @@ def sdpa_attention(
     k, v = joined(memory, k, v)
     queries = q.size(2)
     keys = k.size(2)
-    # Reading rows of K+1 numbers back as rows of K shifts each one place against the last.
-    by_distance = ((q + v_bias[:, None]) * q.size(-1) ** -0.5) @ with_rows(r, keys + 1).mT
-    position = by_distance.flatten(2)[..., queries:].unflatten(2, (queries, keys))
+    rows = keys // 8 * 8 + 8  # more than K, and aligned for tensor cores
+    by_distance = ((q + v_bias[:, None]) * q.size(-1) ** -0.5) @ with_rows(r, rows).mT
+    # Reading the rows back one number shorter shifts each one place against the last.
+    position = by_distance.flatten(2)[..., queries:].unflatten(2, (queries, rows - 1))[..., -keys:]
     bias = position.masked_fill(attention_mask(first_key, keys), -torch.inf)
     q = (q + u[:, None]).to(k.dtype)
     if dropout and seeds is not None:  # torch's kernels accept no mask for their dropout

@@ -6,29 +6,25 @@ from typing import Any
 
 import torch
 
-from txl_dist.attention.fused.configs import Shape, Variant, default_configs
+from txl_dist.attention.fused.configs import AttentionShape, default_configs, tile_sizes
 from txl_dist.attention.fused.launch import sample_launches
 from txl_dist.attention.fused.resources import resources
 from txl_dist.model.ops import DTYPES
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}  # the most that one block may have, by capability
 
-# By head width: wt103_base, enwik8_12l, lm1b_24l and enwik8_24l.
-SHAPES = {
-    41: Shape(lanes=2, heads=10, queries=150, keys=300),
-    64: Shape(lanes=2, heads=8, queries=512, keys=1024),
-    80: Shape(lanes=2, heads=16, queries=32, keys=64),
-    128: Shape(lanes=2, heads=8, queries=768, keys=1536),
-}
+# Heads, queries and keys, by head width: wt103_base, enwik8_12l, lm1b_24l and enwik8_24l.
+SHAPES = {41: (10, 150, 300), 64: (8, 512, 1024), 80: (16, 32, 64), 128: (8, 768, 1536)}
 HEAD_WIDTHS = tuple(SHAPES)
 
-# A row's name: whether with dropout, whether in training, and which of the variant's kernels.
+# A row's name: the dropout, whether in training, and which of the call's kernels.
 _KERNELS = {
-    "forward, dropout": (True, True, 0),
-    "forward": (False, True, 0),
-    "forward, inference": (False, False, 0),
-    "backward, queries": (False, True, 1),
-    "backward, keys": (False, True, 2),
+    "forward, dropout": (0.1, True, 0),
+    "forward": (0.0, True, 0),
+    "forward, inference": (0.0, False, 0),
+    "backward, queries": (0.0, True, 1),
+    "backward, keys": (0.0, True, 2),
+    "backward, positions": (0.0, True, 3),
 }
 
 
@@ -40,11 +36,12 @@ def kernel_report(
     """A row for each kernel in its default configuration, compiled as a run would compile it."""
     for capability, width, dtype, name in product(capabilities, widths, dtypes, _KERNELS):
         dropout, training, index = _KERNELS[name]
-        variant = Variant(width, DTYPES[dtype], dropout, training)
-        config = default_configs(variant)[index]
-        shape = SHAPES.get(width, SHAPES[64])
-        launch = sample_launches(variant, shape, config, torch.device("meta"))[index]
-        needs = resources(launch, capability)
+        sizes = SHAPES.get(width, SHAPES[64])
+        shape = AttentionShape(2, *sizes, width, DTYPES[dtype], dropout, training)
+        tile = tile_sizes(width, shape.queries if training else None)[0]
+        config = default_configs(shape.variant, tile)[index]
+        launch = sample_launches(shape, tile, torch.device("meta"))[index]
+        needs = resources(launch, config, capability)
         yield {
             "kernel": name,
             "target": f"sm_{capability}",

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from txl_dist.attention.choose import AttentionShape, check_kernel
+from txl_dist.attention.choose import training_shape
+from txl_dist.attention.fused.check import check_kernel
 from txl_dist.bench import workloads
 from txl_dist.bench.baselines import PEER_VERSION
 from txl_dist.bench.runner import BenchCase, Result, run_cases
@@ -47,17 +48,13 @@ class Bench:
     peer_python: str | None
     rounds: int
     threads: int
+    with_plain: bool = True
 
     def check(self, config: Config) -> list[Row]:
         """The GPU kernel against the plain implementation, at this config's shape."""
-        model = config.model
-        train = config.train
         precision = resolve_precision(config.engine.precision, self.device)
-        shape = (1, model.n_head, train.tgt_len, train.tgt_len + train.mem_len, model.d_head)
         try:
-            error = check_kernel(
-                AttentionShape(*shape, DTYPES[precision], model.dropatt, True), self.device
-            )
+            error = check_kernel(training_shape(config, DTYPES[precision]), self.device)
         except ArithmeticError as problem:
             raise RunError(f"The Triton kernel is wrong on this GPU: {problem}.") from None
         return [{"precision": precision, "largest_relative_error": f"{error:.1e}"}]
@@ -86,8 +83,9 @@ class Bench:
                 cases.append(BenchCase(label, f"{PEER}:{task}", config, options, self.peer_python))
         elif self.peer_python:
             cases.append(BenchCase(PEER_LABEL, f"{PEER}:{task}", config, {}, self.peer_python))
-        cases.append(ours(", plain attention", "model.attention=plain", "engine.compile=false"))
-        if task == "train" and self.device.type == "cuda":
+        if self.with_plain:
+            cases.append(ours(", plain attention", "model.attention=plain", "engine.compile=false"))
+        if self.with_plain and task == "train" and self.device.type == "cuda":
             cases.append(ours(", plain, compiled", "model.attention=plain", "engine.compile=true"))
         return [*cases, ours("")]
 

@@ -5,11 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from txl_dist.attention.choose import AttentionShape, check_kernel, kernel_applies
+from txl_dist.attention.choose import kernel_applies, training_shape
+from txl_dist.attention.fused.trial import run_trial
 from txl_dist.bench.workloads import random_tokens, trainable
 from txl_dist.check.findings import Finding
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config, EvalConfig, build_config
+from txl_dist.inference.language_model import inference_shape
 from txl_dist.inference.streams import open_stream
 from txl_dist.model import TransformerXL
 from txl_dist.model.ops import DTYPES, resolve_precision
@@ -50,17 +52,14 @@ def shrunk(config: Config) -> Config:
 
 
 def check_attention(config: Config, device: torch.device) -> Finding:
-    precision = resolve_precision(config.engine.precision, device)
-    if config.model.attention not in ("auto", "triton") or not kernel_applies(
-        device, DTYPES[precision]
-    ):
+    """The kernel's trials for training and for inference, on this very GPU and not from a cache."""
+    dtype = DTYPES[resolve_precision(config.engine.precision, device)]
+    shapes = [training_shape(config, dtype), inference_shape(config, device)]
+    shapes = [shape for shape in shapes if kernel_applies(device.type, shape.dtype, shape.width)]
+    if config.model.attention not in ("auto", "triton") or not shapes:
         return Finding("not used")
-    model = config.model
-    queries = config.train.tgt_len
-    keys = config.compress.cmem_len + config.train.mem_len + queries
-    sizes = (1, model.n_head, queries, keys, model.d_head)
-    check_kernel(AttentionShape(*sizes, DTYPES[precision], model.dropatt, True), device)
-    return Finding("matches plain attention")
+    failures = (run_trial(shape, device, use_cache=False).failure for shape in shapes)
+    return Finding("matches plain attention", next(filter(None, failures), None))
 
 
 class _Trained(NamedTuple):

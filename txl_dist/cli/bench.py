@@ -40,6 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     peer.add_argument(
         "--peer-python", metavar="PATH", help="an interpreter that has it, instead of installing it"
     )
+    parser.add_argument(
+        "--no-plain", action="store_true", help="leave the plain implementation out"
+    )
     parser.add_argument("--target", action="append", choices=["sm_80", "sm_90"], help="for kernels")
     parser.add_argument(
         "--head-width", action="append", type=int, choices=range(1, 257), metavar="D",
@@ -126,7 +129,7 @@ def _time(tasks: list[str], args: argparse.Namespace, group: "Group") -> None:
         return
 
     peer = None if args.no_peer or tasks == ["sliding"] else args.peer_python or peer_python()
-    bench = Bench(group.device, peer, args.rounds, args.threads)
+    bench = Bench(group.device, peer, args.rounds, args.threads, not args.no_plain)
     for number, (name, config) in enumerate(configs.items()):
         if on_gpu and config.engine.precision != "fp32":
             _print(args, "check", (name, config), bench.check(config))

@@ -144,7 +144,7 @@ class ModelConfig(Section):
     proj_init_std: PositiveFloat = 0.01
     """The same for the adaptive projections."""
     attention: Literal["auto", "plain", "tiled", "sdpa", "triton"] = "auto"
-    """`auto` is `tiled` on a CPU, and on a GPU `triton` if that is right and faster."""
+    """`auto` is `tiled` on a CPU. On a GPU it is `triton` in 16 bits, or else `sdpa`."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: less memory for about a third more work."""
 

@@ -96,7 +96,7 @@ def generate_each(
     decoder = decoder_for(stream)
     for _ in range(tokens):
         log_probabilities = decoder.predict(newest)
-        if log_probabilities.isnan().any():
+        if not log_probabilities.max().isfinite():
             raise RunError("The model's predictions are not numbers: its weights have diverged.")
         newest = sampling.draw(log_probabilities, generator).cpu()
         yield newest[:, 0].tolist()

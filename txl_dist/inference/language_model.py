@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from txl_dist import console, files
-from txl_dist.attention.choose import AttentionShape, choose_attention
+from txl_dist.attention.choose import choose_attention, head_width
+from txl_dist.attention.fused.configs import AttentionShape
 from txl_dist.checkpoint.export import write_model
 from txl_dist.checkpoint.format import MODEL, SavedModel
 from txl_dist.checkpoint.store import open_model
@@ -352,11 +353,16 @@ def from_saved(
 
 def inference_attention(config: Config, group: Group) -> str:
     """The attention implementation for inference. Call it on all ranks."""
+    return choose_attention(inference_shape(config, group.device), group, config.model.attention)
+
+
+def inference_shape(config: Config, device: torch.device) -> AttentionShape:
     model = config.model
-    dtype = _dtype(config, group.device)
-    keys = config.resolved_eval().lengths[1] + CHUNK
-    shape = AttentionShape(1, model.n_head, CHUNK, keys, model.d_head, dtype)
-    return choose_attention(shape, group, requested=model.attention)
+    tgt_len, mem_len = config.resolved_eval().lengths
+    learns = config.eval.dynamic
+    queries = tgt_len if learns else CHUNK
+    sizes = (1, model.n_head, queries, mem_len + queries, head_width(model))
+    return AttentionShape(*sizes, _dtype(config, device), training=learns)
 
 
 def frozen_model(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from txl_dist import files
-from txl_dist.attention.choose import AttentionShape, choose_attention
+from txl_dist.attention.choose import choose_attention, training_shape
 from txl_dist.checkpoint.format import WEIGHTS, SavedModel
 from txl_dist.checkpoint.store import open_model
 from txl_dist.cluster.background import in_background, wait_for_read
@@ -23,10 +23,11 @@ from txl_dist.data.locate import absolute, open_data
 from txl_dist.data.mixture import parts_of
 from txl_dist.errors import UserError, one_line
 from txl_dist.inference.capacity import check_fits
+from txl_dist.inference.language_model import inference_attention
 from txl_dist.model import TransformerXL
 from txl_dist.model.counts import count_parameters
 from txl_dist.model.ops import DTYPES, resolve_precision
-from txl_dist.planning.memory import Placement, check_possible, largest_micro_batch
+from txl_dist.planning.memory import Placement, check_possible, largest_micro_batch, most_lanes
 from txl_dist.train.checkpointing import compatibility
 from txl_dist.train.checkpointing.resume import Resume, find_resume
 from txl_dist.train.checkpointing.state import TrainState
@@ -196,15 +197,21 @@ def set_up_run(config: Config, group: Group, components: Components) -> RunSetup
             compatibility.check_shape(initial, config)
         loader = (components.loader or LaneLoader)(config, corpus, lanes, resume.loader_state())
         compatibility.check_loader_state(loader.state(resume.step + resume.text_skipped))
-        engine = _engine_setup(config, group, capacity, resumed, components, compiled)
+        precision = resolve_precision(config.engine.precision, group.device)
+        place = Placement(group.world_size, precision, group.device.type == "cuda")
+        check_possible(config, place, capacity)
+        if config.eval.every:
+            check_fits(config.model, config.resolved_eval(), group.device)
+    previous = resumed.training["attention"] if resumed else None
+    attention = training_attention(config, group, precision, most_lanes(config, place), previous)
+    with group.sync_errors():
+        # Attention comes first, because its memory decides the size of a micro-batch.
+        sized = config.model_copy(update={"model": config.model.using(attention)})
+        at_most = _micro_batch_size(sized, place, capacity, resumed)
+        engine = _engine_setup(config, group, precision, at_most, resumed, components, compiled)
         batches = micro_batches(lanes, engine.micro_batches)
         deepspeed_config(engine, group.world_size, count_parameters(config))  # refuses conflicts
-    previous = resumed.training["attention"] if resumed else None
-    attention = training_attention(
-        config, group, engine.precision, engine.micro_batch_size, previous
-    )
-    same_type = resolve_precision(config.eval.precision, group.device) == engine.precision
-    eval_attention = attention if same_type else "auto"
+    eval_attention = _validation_attention(config, group, precision, attention)
     setup = RunSetup(
         config, components, corpus, loader, batches, engine,
         attention, eval_attention, resume, initial,
@@ -216,6 +223,8 @@ def set_up_run(config: Config, group: Group, components: Components) -> RunSetup
 def _check_settings(config: Config, components: Components) -> None:
     if config.eval.dynamic:
         raise UserError("eval.dynamic is for `txl eval`. Validation in training never learns.")
+    if components.deepspeed_extras and config.engine.name != "deepspeed":
+        raise UserError(f"--deepspeed_config conflicts with engine.name={config.engine.name}.")
     if components.optimizer and config.optim.name not in ("adam", "adamw"):
         raise UserError(f"optimizer= conflicts with optim.name={config.optim.name}. Give one.")
     for key, name in config.own_code().items():
@@ -261,21 +270,13 @@ def _dropout_by_lane(resumed: SavedModel | None) -> bool:
 def _engine_setup(
     config: Config,
     group: Group,
-    capacity: float,
+    precision: str,
+    most_lanes_in_a_pass: int,
     resumed: SavedModel | None,
     components: Components,
     compiled: bool,
 ) -> EngineSetup:
-    deepspeed_extras = components.deepspeed_extras
-    if deepspeed_extras and config.engine.name != "deepspeed":
-        raise UserError(f"--deepspeed_config conflicts with engine.name={config.engine.name}.")
-    precision = resolve_precision(config.engine.precision, group.device)
-    place = Placement(group.world_size, precision, group.device.type == "cuda")
-    check_possible(config, place, capacity)
-    if config.eval.every:
-        check_fits(config.model, config.resolved_eval(), group.device)
-    at_most = _micro_batch_size(config, place, capacity, resumed)
-    passes, size = even_passes(config.train.batch_size, group.world_size, at_most)
+    passes, size = even_passes(config.train.batch_size, group.world_size, most_lanes_in_a_pass)
     return EngineSetup(
         config.engine,
         config.optim,
@@ -284,7 +285,7 @@ def _engine_setup(
         micro_batch_size=size,
         micro_batches=passes,
         batch_size=config.train.batch_size,
-        deepspeed_extras=deepspeed_extras,
+        deepspeed_extras=components.deepspeed_extras,
         compile=compiled,
         layer_norms=config.log.layer_norms,
         cuda_graphs=should_use_cuda_graphs(
@@ -369,13 +370,18 @@ def training_attention(
     config: Config, group: Group, precision: str, lanes: int, previous: str | None = None
 ) -> str:
     """The attention implementation for training. Call it on all ranks."""
-    model = config.model
-    train = config.train
-    dtype = DTYPES[precision]
-    if model.attention == "auto" and config.engine.compile is True and group.device.type == "cpu":
+    requested = config.model.attention
+    if requested == "auto" and config.engine.compile is True and group.device.type == "cpu":
         return "sdpa"  # the tiled one's loops depend on its data
-    keys = config.compress.cmem_len + train.mem_len + train.tgt_len
-    shape = AttentionShape(
-        lanes, model.n_head, train.tgt_len, keys, model.d_head, dtype, model.dropatt, True
-    )
-    return choose_attention(shape, group, previous, model.attention)
+    on_gpu = group.device.type == "cuda"
+    if requested == "auto" and previous == "sdpa" and on_gpu and config.run.deterministic:
+        return previous  # the kernel would round differently
+    return choose_attention(training_shape(config, DTYPES[precision], lanes), group, requested)
+
+
+def _validation_attention(config: Config, group: Group, precision: str, attention: str) -> str:
+    """Training's, if validation has its precision. The kernel has another variant for inference."""
+    same_type = resolve_precision(config.eval.precision, group.device) == precision
+    if not (config.eval.every and same_type):
+        return "auto"
+    return inference_attention(config, group) if attention == "triton" else attention

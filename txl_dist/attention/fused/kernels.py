@@ -1,6 +1,6 @@
 # mypy: ignore-errors
 # Triton reads a kernel's annotations as types of its own, so only constants carry one.
-"""The kernels. Each program walks one row or one column of square tiles, N queries by N keys.
+"""The kernels. Each program walks a row, column or diagonal of square tiles, N queries by N keys.
 
 **Positions.** Let `d` be the distance from a tile's first query to its first key. Score (i, j) has
 distance `d + i - j`, so a tile needs two bands of `r`: the far one, for distances d to d + N - 1,
@@ -16,7 +16,8 @@ That map is its own inverse, so one gather goes either way.
 
 **The backward pass** recomputes no score. The forward pass keeps `exp(score - running maximum)`
 in 16 bits, negated where dropout struck, and each tile's maximum. Every sum then has one owner, so
-there are no atomics and the result is deterministic.
+there are no atomics and the result is deterministic. Tiles that no query sees are neither written
+nor read, so no buffer has to be zeroed.
 
 **Memory and segment** are separate tensors. Keys are numbered as if PAD absent rows came before
 the memory, so that the segment starts at a tile's edge, SEGMENT, and each tile reads one of the
@@ -37,7 +38,7 @@ _FIRST_MULTIPLIER = tl.constexpr(MULTIPLIERS[0])
 _SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
 
 # Triton would compile again whenever one of these became 1 or a multiple of 16.
-_SIZES = ["B", "T", "K", "P", "PAD", "threshold"]
+_SIZES = ["B", "T", "K", "P", "PAD", "BANDS", "GROUPS", "threshold"]
 
 
 @triton.jit
@@ -151,7 +152,13 @@ def _kept_tile(Kept, TileMax, pair, query, key, T_PADDED, K_PADDED, N: tl.conste
     return Kept + first_row * N + (side[:, None] * N + side[None, :]), TileMax + first_row + side
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit
+def _band_tile(DBands, pair, query, key, T_PADDED, K_PADDED, N: tl.constexpr):
+    """Pointers to the scores' gradient in a tile's far band. One more tile follows the last."""
+    return _kept_tile(DBands, DBands, pair, query, key, T_PADDED, K_PADDED + N, N)[0]
+
+
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["Seeds"])
 def forward(
     Q, K_, V, KMemory, VMemory, R, U, VBias, FirstKey, Seeds,
     Out, Kept, TileMax, LogSum, QContent, QPosition,
@@ -252,14 +259,14 @@ def _score_gradients(
 @triton.jit(do_not_specialize=_SIZES)
 def backward_queries(
     K_, V, KMemory, VMemory, R, FirstKey, Out, DOut, Kept, TileMax, LogSum, Mean,
-    DQ, DQSums, DByDistance,
+    DQ, DBands,
     k_lane, k_head, k_row: tl.constexpr, v_lane, v_head, v_row: tl.constexpr,
     km_lane, km_head, km_row: tl.constexpr, vm_lane, vm_head, vm_row: tl.constexpr,
     r_head, r_row: tl.constexpr,
-    B, T, K, P, PAD, SEGMENT, T_PADDED, K_PADDED, DISTANCES, scale, dropout_scale,
+    T, K, P, PAD, SEGMENT, T_PADDED, K_PADDED, scale, dropout_scale,
     H: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
-    """The gradient of q, its sum over the tile, and the gradient of the scores by distance."""
+    """The gradient of q, and that of the scores by distance."""
     tile, pair, lane, head = _place(H, T_PADDED // N)
     K_ += lane * k_lane + head * k_head
     V += lane * v_lane + head * v_head
@@ -280,9 +287,6 @@ def backward_queries(
     tl.store(Mean + pair * T_PADDED + queries, tl.sum(d_out.to(tl.float32) * out.to(tl.float32), 1))
     tl.debug_barrier()  # other threads read it back
 
-    # Bands start at distances equal to K - T modulo N. This shift aligns them, and fits the last.
-    shift = 2 * N - (K - T) % N
-    DByDistance += (head * B + lane) * T * DISTANCES
     d_q = tl.zeros([N, WIDTH], tl.float32)
     earlier = tl.zeros([N, N], d_out.dtype)
 
@@ -298,19 +302,15 @@ def backward_queries(
         by_distance = tl.gather(d_scores, swap, axis=1)
         d_band = tl.where(in_far_band, by_distance, earlier)
         earlier = by_distance
-        distance = own_key - key
-        d_q = tl.dot(d_band, _band(R, distance, r_row, P, D, WIDTH, N), d_q)
-        _store(d_band, DByDistance + (distance + shift) // N * N, query, DISTANCES, T, N, N, N)
+        d_q = tl.dot(d_band, _band(R, own_key - key, r_row, P, D, WIDTH, N), d_q)
+        tl.store(_band_tile(DBands, pair, query, key, T_PADDED, K_PADDED, N), d_band)
 
     # The last tile's near band.
     d_last = tl.where(side[None, :] <= side[:, None], tl.zeros_like(earlier), earlier)
-    nearest = own_key - tl.cdiv(stop, N) * N
-    d_q = tl.dot(d_last, _band(R, nearest, r_row, P, D, WIDTH, N), d_q)
-    _store(d_last, DByDistance + (nearest + shift) // N * N, query, DISTANCES, T, N, N, N)
-
+    end = tl.cdiv(stop, N) * N
+    d_q = tl.dot(d_last, _band(R, own_key - end, r_row, P, D, WIDTH, N), d_q)
+    tl.store(_band_tile(DBands, pair, query, end, T_PADDED, K_PADDED, N), d_last)
     _store(d_q, DQ + own, query, H * D, T, D, WIDTH, N)
-    sums = DQSums + (pair * (T_PADDED // N) + tile) * WIDTH + tl.arange(0, WIDTH)
-    tl.store(sums, tl.sum(d_q, 0))
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -342,7 +342,6 @@ def backward_keys(
             Kept, TileMax, LogSum, Mean, pair, query, key, first, d_out, values,
             T_PADDED, K_PADDED, scale, dropout_scale, N,
         )  # fmt: skip
-        # Rounded as in `backward_queries`, so that the rounding cancels in v_bias's gradient.
         d_by_key += tl.sum(d_scores.to(tl.float32), 0)
         d_v = tl.dot(tl.trans(weights), d_out, d_v)
         q_content = _load(QContent + own, query, H * D, T, D, WIDTH, N)
@@ -356,3 +355,40 @@ def backward_keys(
     keys = _load_keys(KMemory, km_row, K_, k_row, key, PAD, SEGMENT, K, D, WIDTH, N)
     sums = DUSums + (pair * (K_PADDED // N) + tile) * WIDTH + tl.arange(0, WIDTH)
     tl.store(sums, tl.sum(d_by_key[:, None] * keys.to(tl.float32), 0))
+
+
+@triton.jit(do_not_specialize=_SIZES)
+def backward_positions(
+    QPosition, R, FirstKey, DBands, DR, DVBiasSums, r_head, r_row: tl.constexpr,
+    B, T, K, P, PAD, T_PADDED, K_PADDED, BANDS, GROUPS,
+    H: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    """The gradients of r and v_bias in one band, summed over every GROUPS-th lane.
+
+    It runs after `backward_queries`, whose `DBands` it reads.
+    """
+    band, pair, group, head = _place(H, BANDS)
+    # Bands start at distances equal to K - T modulo N, and the first holds distance 0.
+    distance = (K - T + N - 1) % N - (N - 1) + band * N
+    first_query = tl.maximum(distance - (K - T), 0)
+    tiles = tl.maximum(T_PADDED - first_query, 0) // N
+    d_r = tl.zeros([N, WIDTH], tl.float32)
+    d_by_distance = tl.zeros([N], tl.float32)
+
+    # One loop over lanes and tiles, since Triton overlaps loads only within the innermost.
+    for i in tl.range(tl.cdiv(B - group.to(tl.int32), GROUPS) * tiles, disable_licm=True):
+        lane = group + i // tiles * GROUPS
+        query = first_query + i % tiles * N
+        key = K - T + query - distance
+        first = _first_keys(FirstKey + lane * T, query + tl.arange(0, N), T, PAD, K_PADDED)
+        pointers = _band_tile(DBands, lane * H + head, query, key, T_PADDED, K_PADDED, N)
+        d_band = tl.load(pointers, mask=(first < key + N)[:, None], other=0.0)
+        d_by_distance += tl.sum(d_band.to(tl.float32), 0)
+        q_position = _load(QPosition + (lane * T * H + head) * D, query, H * D, T, D, WIDTH, N)
+        d_r = tl.dot(tl.trans(d_band), q_position, d_r)
+
+    last_row = DR + ((group * P + P - 1) * H + head) * D
+    _store(d_r, last_row, distance, -H * D, P, D, WIDTH, N)
+    r = _band(R + head * r_head, distance, r_row, P, D, WIDTH, N)
+    sums = DVBiasSums + (pair * BANDS + band) * WIDTH + tl.arange(0, WIDTH)
+    tl.store(sums, tl.sum(d_by_distance[:, None] * r.to(tl.float32), 0))

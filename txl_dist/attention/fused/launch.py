@@ -1,11 +1,11 @@
 """The kernels' launches: their buffers, grids and arguments.
 
-A launch is built apart from running it, so that the op, the search and the report of registers
+A launch is built apart from running it, so that the op, the autotuner and the report of registers
 all give Triton the same arguments.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,213 +13,203 @@ from torch import Tensor
 
 from txl_dist.attention.dropout import threshold
 from txl_dist.attention.fused import kernels
-from txl_dist.attention.fused.configs import KernelConfig, Shape, Variant, sample_tensors
+from txl_dist.attention.fused.configs import AttentionShape, KernelConfig, sample_tensors
+
+# `backward_positions` splits the lanes into groups until it has about this many programs.
+ENOUGH_PROGRAMS = 256
+MOST_COMPILED = 1000  # keys in `_compiled`; in inference, lengths vary from call to call
+
+_compiled: dict[tuple[Any, ...], Any] = {}
 
 
-class Inputs(NamedTuple):
-    """The tensors that the kernels read. A missing memory has no rows."""
+class Keys(NamedTuple):
+    """What the queries attend to. A missing memory has no rows."""
 
-    q: Tensor
     k: Tensor
     v: Tensor
     k_memory: Tensor
     v_memory: Tensor
     r: Tensor
-    u: Tensor
-    v_bias: Tensor
     first_key: Tensor
 
 
 class Outputs(NamedTuple):
-    """The forward kernel's results. All but `out` are for the backward pass, and else empty."""
+    """The forward kernel's results. All but `out` are for the backward pass."""
 
     out: Tensor  # [B, T, H, D]
-    kept: Tensor  # [B, H, key tiles, padded T, tile]
+    kept: Tensor  # [B, H, key tiles, padded T, tile]; this and the next two are empty in inference
     tile_max: Tensor  # [B, H, key tiles, padded T]
     log_sum: Tensor  # [B, H, padded T]
+    q_content: Tensor  # [B, T, H, D]: q + u
+    q_position: Tensor  # [B, T, H, D]: q + v_bias
 
 
 class Gradients(NamedTuple):
-    """The backward kernels' results, and the row means that one hands to the other."""
+    """The backward kernels' results. The last three are partial sums, in fp32."""
 
-    q: Tensor
+    q: Tensor  # [B, rows, H, D], as are the next four, since the projections want that layout
     k: Tensor
     v: Tensor
     k_memory: Tensor
     v_memory: Tensor
-    q_sums: Tensor  # [B, H, query tiles, padded D]: sums to the gradients of u and v_bias together
-    u_sums: Tensor  # [B, H, key tiles, padded D]: sums to the gradient of u
-    by_distance: Tensor  # [H, B * T, distances]
-    mean: Tensor  # [B, H, padded T]
+    r: Tensor  # [groups of lanes, P, H, D]
+    u: Tensor  # [B, H, key tiles, padded D]
+    v_bias: Tensor  # [groups of lanes, H, bands, padded D]
 
 
-@dataclass(frozen=True)
-class Launch:
-    """One kernel with its arguments. Call it to run it."""
+class Launch(NamedTuple):
+    """One kernel with its arguments. Call it with a configuration of the same tile size."""
 
     kernel: Any
     programs: int
-    arguments: tuple[Any, ...]
-    constants: dict[str, int]
+    tensors: tuple[Tensor, ...]
+    numbers: tuple[float, ...]
 
-    def __call__(self) -> None:
-        with torch.cuda.device_of(self.arguments[0]):  # Triton launches on the current device
-            self.kernel[(self.programs,)](*self.arguments, **self.constants)
+    def __call__(self, config: KernelConfig) -> None:
+        # Triton needs longer to find its compiled kernel than to launch it. This key holds all
+        # that it specialises on: the numbers, and each tensor's type and alignment.
+        pointers = [(x.dtype, x.data_ptr() % 16) for x in self.tensors]
+        key = (self.kernel.fn, config, self.tensors[0].get_device(), self.numbers, *pointers)
+        grid = (self.programs, 1, 1)
+        if compiled := _compiled.get(key):
+            compiled[grid](*self.tensors, *self.numbers)
+            return
+        if len(_compiled) > MOST_COMPILED:
+            _compiled.clear()
+        options = {"num_warps": config.warps, "num_stages": config.stages}
+        _compiled[key] = self.kernel[grid](*self.tensors, *self.numbers, **options)
 
 
 class Layout:
     """How the queries and keys divide into tiles. `kernels` explains the padding of the keys."""
 
-    def __init__(self, inputs: Inputs, tile: int) -> None:
-        queries = inputs.q.size(2)
-        memory = inputs.k_memory.size(2)
+    def __init__(self, queries: int, keys: Keys, tile: int) -> None:
+        self.lanes, self.heads, rows, self.width = keys.k.shape
+        memory = keys.k_memory.size(2)
+        self.tile = tile
+        self.queries = queries
         self.query_tiles = (queries + tile - 1) // tile
         self.segment = (memory + tile - 1) // tile * tile
         self.pad = self.segment - memory
-        self.keys = self.segment + inputs.k.size(2)
+        self.keys = self.segment + rows
         self.key_tiles = (self.keys + tile - 1) // tile
-        self.padding = (self.pad, self.segment, self.query_tiles * tile, self.key_tiles * tile)
-        # Of the gradient by distance: the column of distance 0, and the number of columns.
-        self.shift = 2 * tile - (self.keys - queries) % tile
-        self.distances = self.shift + self.keys - queries + self.query_tiles * tile
+        self.padded = (self.query_tiles * tile, self.key_tiles * tile)
+        self.distances = keys.r.size(1)
+        self.bands = (self.distances + (queries - self.keys) % tile + tile - 1) // tile
+        # From three lanes up some group has several, so that `check_kernel` covers their sum.
+        most_groups = self.lanes if self.lanes < 3 else self.lanes - 1
+        self.groups = min(most_groups, ENOUGH_PROGRAMS // (self.heads * self.bands) + 1)
+        # A power of two, and at least the 16 that a tile product needs.
+        self.padded_width = max(1 << (int(self.width) - 1).bit_length(), 16)
+        self.constants = (self.heads, self.width, self.padded_width, tile)
 
 
-def padded_width(head_width: int) -> int:
-    """The power of two that a kernel computes with. A tile product needs at least 16."""
-    return max(1 << (head_width - 1).bit_length(), 16)
-
-
-def empty_outputs(inputs: Inputs, tile: int, keep: bool) -> Outputs:
-    q = inputs.q
+def empty_outputs(q: Tensor, layout: Layout, keep: bool) -> Outputs:
     B, H, T, D = q.shape
-    layout = Layout(inputs, tile)
-    queries = layout.query_tiles * tile if keep else 0
+    queries = layout.padded[0] if keep else 0
     return Outputs(
         q.new_empty(B, T, H, D),
-        q.new_empty(B, H, layout.key_tiles, queries, tile),
+        q.new_empty(B, H, layout.key_tiles, queries, layout.tile),
         q.new_empty(B, H, layout.key_tiles, queries, dtype=torch.float32),
         q.new_empty(B, H, queries, dtype=torch.float32),
+        q.new_empty(B, T, H, D),
+        q.new_empty(B, T, H, D),
     )
 
 
-def empty_by_row(x: Tensor) -> Tensor:
-    """Shaped as `x`, but laid out [B, rows, H, D], as the projections want their gradients."""
-    return x.new_empty(x.transpose(1, 2).shape).transpose(1, 2)
-
-
-def empty_gradients(inputs: Inputs, tile: int) -> Gradients:
-    q = inputs.q
-    B, H, T, D = q.shape
-    layout = Layout(inputs, tile)
+def empty_gradients(d_out: Tensor, keys: Keys, layout: Layout) -> Gradients:
+    B, _, H, D = d_out.shape
+    new = d_out.new_empty
     return Gradients(
-        q=empty_by_row(q),
-        k=empty_by_row(inputs.k),
-        v=empty_by_row(inputs.v),
-        k_memory=empty_by_row(inputs.k_memory),
-        v_memory=empty_by_row(inputs.v_memory),
-        q_sums=q.new_empty(B, H, layout.query_tiles, padded_width(D), dtype=torch.float32),
-        u_sums=q.new_empty(B, H, layout.key_tiles, padded_width(D), dtype=torch.float32),
-        by_distance=q.new_zeros(H, B * T, layout.distances),  # skipped tiles are not written
-        mean=q.new_empty(B, H, layout.query_tiles * tile, dtype=torch.float32),
+        new(d_out.shape),
+        new(B, keys.k.size(2), H, D),
+        new(B, keys.k.size(2), H, D),
+        new(B, keys.k_memory.size(2), H, D),
+        new(B, keys.k_memory.size(2), H, D),
+        new(layout.groups, layout.distances, H, D, dtype=torch.float32),
+        new(B, H, layout.key_tiles, layout.padded_width, dtype=torch.float32),
+        new(layout.groups, H, layout.bands, layout.padded_width, dtype=torch.float32),
     )
-
-
-def biased_queries(q: Tensor, bias: Tensor) -> Tensor:
-    """[B, T, H, D]: `q + bias`, rounded as in the forward kernel."""
-    return (q.transpose(1, 2) + bias).to(q.dtype).contiguous()
 
 
 def forward(
-    inputs: Inputs, outputs: Outputs, seeds: Tensor | None, dropout: float, config: KernelConfig
-) -> Launch:
-    q, k, v, k_memory, v_memory, r, _, _, first_key = inputs
-    B, H, T, D = q.shape
-    layout = Layout(inputs, config.tile)
-    scratch = (torch.empty_like(outputs.out), torch.empty_like(outputs.out))  # q + u, q + v_bias
-    arguments = (
-        *inputs, first_key if seeds is None else seeds, *outputs, *scratch,
-        *_strides(q, k, v, k_memory, v_memory, r),
-        T, layout.keys, r.size(1), *layout.padding,
-        D**-0.5 / math.log(2), threshold(dropout), _dropout_scale(dropout), H,
-    )  # fmt: skip
-    flags = {"DROPOUT": dropout > 0, "KEEP": outputs.kept.numel() > 0}
-    programs = B * H * layout.query_tiles
-    return Launch(kernels.forward, programs, arguments, constants(D, config) | flags)
-
-
-def backward_queries(
-    inputs: Inputs,
+    q: Tensor,
+    u: Tensor,
+    v_bias: Tensor,
+    keys: Keys,
     outputs: Outputs,
-    d_out: Tensor,
-    d: Gradients,
+    layout: Layout,
+    seeds: Tensor | None,
     dropout: float,
-    config: KernelConfig,
 ) -> Launch:
-    q, k, v, k_memory, v_memory, r, _, _, first_key = inputs
-    B, H, T, D = q.shape
-    layout = Layout(inputs, config.tile)
-    arguments = (
-        k, v, k_memory, v_memory, r, first_key, outputs.out, d_out, *outputs[1:], d.mean,
-        d.q, d.q_sums, d.by_distance, *_strides(k, v, k_memory, v_memory, r),
-        B, T, layout.keys, r.size(1), *layout.padding, layout.distances,
-        D**-0.5, _dropout_scale(dropout), H,
+    *rows, r, first_key = keys
+    tensors = (q, *rows, r, u, v_bias, first_key, first_key if seeds is None else seeds, *outputs)
+    numbers = (
+        *_strides([q, *rows, r]),
+        layout.queries, layout.keys, layout.distances, layout.pad, layout.segment, *layout.padded,
+        layout.width**-0.5 / math.log(2), threshold(dropout), _dropout_scale(dropout),
+        *layout.constants, dropout > 0, outputs.kept.numel() > 0,
     )  # fmt: skip
-    programs = B * H * layout.query_tiles
-    return Launch(kernels.backward_queries, programs, arguments, constants(D, config))
+    programs = layout.lanes * layout.heads * layout.query_tiles
+    return Launch(kernels.forward, programs, tensors, numbers)
 
 
-def backward_keys(
-    inputs: Inputs,
-    outputs: Outputs,
-    d_out: Tensor,
-    d: Gradients,
-    dropout: float,
-    config: KernelConfig,
-) -> Launch:
-    q, k, v, k_memory, v_memory, _, u, _, first_key = inputs
-    B, H, T, D = q.shape
-    layout = Layout(inputs, config.tile)
-    arguments = (
-        biased_queries(q, u), k, v, k_memory, v_memory, first_key, d_out, *outputs[1:], d.mean,
-        d.k, d.v, d.k_memory, d.v_memory, d.u_sums, *_strides(k, v, k_memory, v_memory),
-        T, layout.keys, *layout.padding, D**-0.5, _dropout_scale(dropout), H,
-    )  # fmt: skip
-    programs = B * H * layout.key_tiles
-    return Launch(kernels.backward_keys, programs, arguments, constants(D, config))
-
-
-def sample_launches(
-    variant: Variant, shape: Shape, config: KernelConfig, device: torch.device
+def backward(
+    d_out: Tensor, keys: Keys, outputs: Outputs, d: Gradients, layout: Layout, dropout: float
 ) -> list[Launch]:
-    """The variant's launches, in order, on random tensors."""
-    q, k, v, r, u, v_bias, *memory = sample_tensors(variant, shape, device)
+    """The launches for the queries, the keys and the positions, which must run in that order."""
+    *rows, r, first_key = keys
+    out, *weights, q_content, q_position = outputs
+    B, T, H, _ = out.shape
+    K = layout.keys
+    P = layout.distances
+    # The first kernel hands these two to the others.
+    mean = torch.empty_like(outputs.log_sum)
+    d_bands = out.new_empty(B, H, layout.key_tiles + 1, layout.padded[0], layout.tile)
+
+    strides = _strides(rows)
+    r_strides = r.stride()[:2]
+    rest = (layout.pad, layout.segment, *layout.padded, layout.width**-0.5, _dropout_scale(dropout))
+    queries = Launch(
+        kernels.backward_queries,
+        B * H * layout.query_tiles,
+        (*keys, out, d_out, *weights, mean, d.q, d_bands),
+        (*strides, *r_strides, T, K, P, *rest, *layout.constants),
+    )
+    keys_and_values = Launch(
+        kernels.backward_keys,
+        B * H * layout.key_tiles,
+        (q_content, *rows, first_key, d_out, *weights, mean, d.k, d.v, d.k_memory, d.v_memory, d.u),
+        (*strides, T, K, *rest, *layout.constants),
+    )
+    sizes = (B, T, K, P, layout.pad, *layout.padded, layout.bands, layout.groups)
+    positions = Launch(
+        kernels.backward_positions,
+        layout.groups * H * layout.bands,
+        (q_position, r, first_key, d_bands, d.r, d.v_bias),
+        (*r_strides, *sizes, *layout.constants),
+    )
+    return [queries, keys_and_values, positions]
+
+
+def sample_launches(shape: AttentionShape, tile: int, device: torch.device) -> list[Launch]:
+    """A call's launches, in order, on random tensors."""
+    q, k, v, r, u, v_bias, *memory = sample_tensors(shape, device)
     k_memory, v_memory = memory or (k[:, :, :0], v[:, :, :0])
     first_key = torch.zeros(shape.lanes, shape.queries, dtype=torch.int32, device=device)
-    inputs = Inputs(q, k, v, k_memory, v_memory, r, u, v_bias, first_key)
+    keys = Keys(k, v, k_memory, v_memory, r, first_key)
+    layout = Layout(shape.queries, keys, tile)
     seeds = torch.arange(shape.lanes, dtype=torch.int32, device=device)
-    dropout = 0.1 if variant.dropout else 0.0
-    outputs = empty_outputs(inputs, config.tile, variant.training)
-    launches = [forward(inputs, outputs, seeds, dropout, config)]
-    if variant.training:
+    outputs = empty_outputs(q, layout, shape.training)
+    launches = [forward(q, u, v_bias, keys, outputs, layout, seeds, shape.dropout)]
+    if shape.training:
         d_out = torch.randn_like(outputs.out)
-        rest = (d_out, empty_gradients(inputs, config.tile), dropout, config)
-        launches.append(backward_queries(inputs, outputs, *rest))
-        launches.append(backward_keys(inputs, outputs, *rest))
+        d = empty_gradients(d_out, keys, layout)
+        launches += backward(d_out, keys, outputs, d, layout, shape.dropout)
     return launches
 
 
-def constants(head_width: int, config: KernelConfig) -> dict[str, int]:
-    """A kernel's compile-time arguments and launch options."""
-    return {
-        "D": head_width,
-        "WIDTH": padded_width(head_width),
-        "N": config.tile,
-        "num_warps": config.warps,
-        "num_stages": config.stages,
-    }
-
-
-def _strides(*tensors: Tensor) -> list[int]:
+def _strides(tensors: Sequence[Tensor]) -> list[int]:
     return [stride for x in tensors for stride in x.stride()[:-1]]
 
 

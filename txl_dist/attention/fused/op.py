@@ -1,4 +1,7 @@
-"""The kernels as torch custom ops, which autograd, `torch.compile` and checkpointing understand."""
+"""The kernels as torch custom ops, which autograd, `torch.compile` and checkpointing understand.
+
+An op only allocates and launches. Sums and casts stay outside, where the compiler can fuse them.
+"""
 
 from typing import Any
 
@@ -7,7 +10,7 @@ from torch import Tensor
 
 from txl_dist.attention.fused import launch
 from txl_dist.attention.fused.configs import KernelConfig, Variant, configs_for
-from txl_dist.attention.fused.launch import Inputs, Outputs
+from txl_dist.attention.fused.launch import Gradients, Keys, Layout, Outputs
 from txl_dist.attention.plain import KeysAndValues
 
 # Offsets within a tile are 32-bit, and this leaves room for 128 rows.
@@ -29,107 +32,116 @@ def fused_attention(
     """`attend` through the kernels."""
     if memory is None:
         memory = (k.detach()[:, :, :0], v.detach()[:, :, :0])
-    tensors = (q, k, v, memory[0].to(k.dtype), memory[1].to(v.dtype), r, u, v_bias)
+    tensors = (q, u, v_bias, k, v, memory[0].to(k.dtype), memory[1].to(v.dtype), r)
     keep = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if dropout and seeds is None:
         # Drawn on the device from torch's generator, so a recomputation drops the same scores.
         seeds = torch.randint(-(2**31), 2**31, (q.size(0),), device=q.device).to(torch.int32)
+    if seeds is not None:
+        seeds = seeds.expand(q.size(0))
     # Passed as an argument, because the tile size decides the shapes that a compiled graph holds.
     configs = configs_for(Variant(q.size(3), q.dtype, dropout > 0, keep))
     numbers = [number for config in configs for number in config]
-    out, *_ = _forward(*tensors, first_key.to(torch.int32), seeds, dropout, keep, numbers)
+    first_key = first_key.to(torch.int32)
+    out, *_ = torch.ops.txl_dist.attention(*tensors, first_key, seeds, dropout, keep, numbers)
     return out.transpose(1, 2)
 
 
-def _readable(*tensors: Tensor) -> Inputs:
-    """The inputs, copied only where the kernels cannot follow their strides."""
-    strided = [
-        x if x.stride(-1) == 1 and x.stride(-2) < ROW_STRIDE_LIMIT else x.contiguous()
-        for x in tensors[:6]
-    ]
-    inputs = Inputs(*strided, *(x.contiguous() for x in tensors[6:]))
-    if inputs.k_memory.size(2) == 0:
+def _readable(x: Tensor) -> Tensor:
+    """The tensor, copied only if the kernels cannot follow its strides."""
+    *_, row, column = x.stride()
+    return x if column == 1 and row < ROW_STRIDE_LIMIT else x.contiguous()
+
+
+def _readable_keys(keys: Keys) -> Keys:
+    k, v, k_memory, v_memory, r = map(_readable, keys[:-1])
+    if k_memory.size(2) == 0:
         # An empty tensor's strides are arbitrary, and odd ones would compile to unaligned loads.
-        return inputs._replace(k_memory=inputs.k[:, :, :0], v_memory=inputs.v[:, :, :0])
-    return inputs
+        k_memory, v_memory = k[:, :, :0], v[:, :, :0]
+    return Keys(k, v, k_memory, v_memory, r, keys.first_key.contiguous())
 
 
-@torch.library.custom_op("txl_dist::attention", mutates_args=())
-def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    k_memory: Tensor,
-    v_memory: Tensor,
-    r: Tensor,
-    u: Tensor,
-    v_bias: Tensor,
-    first_key: Tensor,
-    seeds: Tensor | None,
-    dropout: float,
-    keep: bool,
-    configs: list[int],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    inputs = _readable(q, k, v, k_memory, v_memory, r, u, v_bias, first_key)
-    config = KernelConfig(*configs[:3])
-    outputs = launch.empty_outputs(inputs, config.tile, keep)
-    if seeds is not None:
-        seeds = seeds.expand(q.size(0)).contiguous()
-    launch.forward(inputs, outputs, seeds, dropout, config)()
-    return (*outputs,)
+def _configs_from(numbers: list[int]) -> list[KernelConfig]:
+    """An op takes only a flat list of integers."""
+    return [KernelConfig(*numbers[i : i + 3]) for i in range(0, len(numbers), 3)]
 
 
-@_forward.register_fake
-def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    *tensors, _, _, keep, configs = arguments
-    return (*launch.empty_outputs(Inputs(*tensors), configs[0], keep),)
+def _forward(q: Tensor, u: Tensor, v_bias: Tensor, *arguments: Any) -> Outputs:
+    *tensors, seeds, dropout, keep, numbers = arguments
+    config = _configs_from(numbers)[0]
+    keys = _readable_keys(Keys(*tensors))
+    layout = Layout(q.size(2), keys, config.tile)
+    outputs = launch.empty_outputs(q, layout, keep)
+    queries = (_readable(q), u.contiguous(), v_bias.contiguous())
+    seeds = None if seeds is None else seeds.contiguous()
+    with torch.cuda.device_of(q):  # Triton launches on the current device
+        launch.forward(*queries, keys, outputs, layout, seeds, dropout)(config)
+    return outputs
 
 
-@torch.library.custom_op("txl_dist::attention_backward", mutates_args=())
+def _forward_shapes(q: Tensor, u: Tensor, v_bias: Tensor, *arguments: Any) -> Outputs:
+    *tensors, _seeds, _dropout, keep, numbers = arguments
+    layout = Layout(q.size(2), Keys(*tensors), _configs_from(numbers)[0].tile)
+    return launch.empty_outputs(q, layout, keep)
+
+
 def _backward(
-    d_out: Tensor, given: list[Tensor], results: list[Tensor], dropout: float, configs: list[int]
-) -> list[Tensor]:
-    inputs = _readable(*given)
-    outputs = Outputs(*(x.contiguous() for x in results))
+    d_out: Tensor, key_list: list[Tensor], results: list[Tensor], dropout: float, numbers: list[int]
+) -> Gradients:
+    _, *configs = _configs_from(numbers)
     d_out = d_out.contiguous()
-    tile = configs[0]
-    d = launch.empty_gradients(inputs, tile)
-    launch.backward_queries(inputs, outputs, d_out, d, dropout, KernelConfig(*configs[3:6]))()
-    launch.backward_keys(inputs, outputs, d_out, d, dropout, KernelConfig(*configs[6:9]))()
-
-    # One product sums over lanes and queries, in a fixed order.
-    q_position = launch.biased_queries(inputs.q, inputs.v_bias)
-    by_distance = d.by_distance.mT @ q_position.flatten(0, 1).transpose(0, 1)
-    shift = launch.Layout(inputs, tile).shift
-    used = min(inputs.r.size(1), inputs.k_memory.size(2) + inputs.k.size(2))
-    d_r = inputs.r.new_zeros(inputs.r.shape)
-    d_r[:, -used:] = by_distance[:, shift : shift + used].flip(1)
-
-    # q's gradient is a content term plus a position term. Summed, they are u's and v_bias's.
-    width = inputs.q.size(3)
-    both = d.q_sums[..., :width].sum((0, 2))
-    content = d.u_sums[..., :width].sum((0, 2))
-    d_u = content.to(inputs.u.dtype)
-    d_v_bias = (both - content).to(inputs.v_bias.dtype)
-    return [d.q, d.k, d.v, d.k_memory, d.v_memory, d_r, d_u, d_v_bias]
+    keys = _readable_keys(Keys(*key_list))
+    outputs = Outputs(*(x.contiguous() for x in results))
+    layout = Layout(d_out.size(1), keys, configs[0].tile)
+    d = launch.empty_gradients(d_out, keys, layout)
+    kernels = launch.backward(d_out, keys, outputs, d, layout, dropout)
+    with torch.cuda.device_of(d_out):
+        for kernel, config in zip(kernels, configs, strict=True):
+            kernel(config)
+    return d
 
 
-@_backward.register_fake
-def _backward_shapes(d_out: Tensor, given: list[Tensor], *others: Any) -> list[Tensor]:
-    return [*map(launch.empty_by_row, given[:5]), *(x.new_empty(x.shape) for x in given[5:8])]
+def _backward_shapes(
+    d_out: Tensor, key_list: list[Tensor], results: list[Tensor], dropout: float, numbers: list[int]
+) -> Gradients:
+    keys = Keys(*key_list)
+    layout = Layout(d_out.size(1), keys, _configs_from(numbers)[0].tile)
+    return launch.empty_gradients(d_out, keys, layout)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, _, ctx.dropout, _, ctx.configs = inputs
-    ctx.save_for_backward(*tensors, *output)
+    _q, _u, _v_bias, *keys, _seeds, ctx.dropout, _keep, ctx.configs = inputs
+    ctx.save_for_backward(*keys, *output)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # zeros the size of the kept weights
 
 
 def _differentiate(ctx: Any, d_out: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
     saved = list(ctx.saved_tensors)
-    gradients = _backward(d_out, saved[:9], saved[9:], ctx.dropout, ctx.configs)
-    return (*gradients, None, None, None, None, None)
+    keys, outputs = saved[: len(Keys._fields)], saved[len(Keys._fields) :]
+    backward = torch.ops.txl_dist.attention_backward
+    d = Gradients(*backward(d_out, keys, outputs, ctx.dropout, ctx.configs))
+    d_q, *d_rows = (x.transpose(1, 2) for x in (d.q, d.k, d.v, d.k_memory, d.v_memory))
+    d_u, d_v_bias = (x.sum((0, 2))[:, : d_out.size(3)] for x in (d.u, d.v_bias))
+    d_r = d.r.sum(0).to(d_out.dtype).transpose(0, 1)
+    return d_q, d_u, d_v_bias, *d_rows, d_r, None, None, None, None, None
 
 
-_forward.register_autograd(_differentiate, setup_context=_remember)
+# `torch.library.custom_op` would wrap each call in checks that cost as much as the launches.
+_OPS = torch.library.Library("txl_dist", "FRAGMENT")
+_OPS.define(
+    "attention(Tensor q, Tensor u, Tensor v_bias, Tensor k, Tensor v, Tensor k_memory, "
+    "Tensor v_memory, Tensor r, Tensor first_key, Tensor? seeds, float dropout, bool keep, "
+    f"int[] configs) -> ({', '.join(['Tensor'] * len(Outputs._fields))})"
+)
+_OPS.define(
+    "attention_backward(Tensor d_out, Tensor[] keys, Tensor[] outputs, float dropout, "
+    f"int[] configs) -> ({', '.join(['Tensor'] * len(Gradients._fields))})"
+)
+_OPS.impl("attention", _forward, "CompositeExplicitAutograd")
+_OPS.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("txl_dist::attention", _forward_shapes, lib=_OPS)
+torch.library.register_fake("txl_dist::attention_backward", _backward_shapes, lib=_OPS)
+torch.library.register_autograd(
+    "txl_dist::attention", _differentiate, setup_context=_remember, lib=_OPS
+)

@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
+from txl_dist.attention.fused.configs import KernelConfig
 from txl_dist.attention.fused.launch import Launch
 
 
@@ -21,9 +22,9 @@ class Resources(NamedTuple):
     spilled_bytes: int
 
 
-def resources(launch: Launch, capability: int) -> Resources:
+def resources(launch: Launch, config: KernelConfig, capability: int) -> Resources:
     """Compiles the launch's kernel for an NVIDIA GPU: a capability of 90 means sm_90."""
-    compiled = compile_launch(launch, capability)
+    compiled = compile_launch(launch, config, capability)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -34,7 +35,7 @@ def resources(launch: Launch, capability: int) -> Resources:
     return Resources(compiled.metadata.shared, int(found[1]), int(found[2]))
 
 
-def compile_launch(launch: Launch, capability: int) -> Any:
+def compile_launch(launch: Launch, config: KernelConfig, capability: int) -> Any:
     """The kernel as this launch would compile it.
 
     Triton specialises a kernel on its arguments' alignment, which changes its loads and so its
@@ -44,8 +45,9 @@ def compile_launch(launch: Launch, capability: int) -> Any:
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-    settings = launch.constants | {"debug": triton.knobs.runtime.debug}
+    debug = triton.knobs.runtime.debug
+    settings = {"num_warps": config.warps, "num_stages": config.stages, "debug": debug}
     options, *specialisation = kernel._pack_args(
-        backend, settings, *bind(*launch.arguments, **settings)
+        backend, settings, *bind(*launch.tensors, *launch.numbers, **settings)
     )
     return triton.compile(ASTSource(kernel, *specialisation), target, vars(options))

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from txl_dist.console import log
+from txl_dist.errors import one_line
 from txl_dist.inference.streams.base import Stream
 from txl_dist.inference.streams.cached import CachedStream
 from txl_dist.model.cuda_graph import CudaGraph
@@ -42,13 +44,7 @@ class Decoder:
             _RingCache(r, F.pad(kv, (0, 0, stream.window - kv.size(3), 0)), self._slot)
             for r, kv in zip(stream.positions, stream.kept(stream.window), strict=True)
         ]
-        self._run: Callable[[], Tensor] = self._step
-        if self._token.is_cuda:
-            with torch.cuda.device_of(self._token):
-                graph = CudaGraph(self._step)
-                graph.warm_up()  # writes only to the slot that the next token fills
-                graph.capture()
-            self._run = graph.replay
+        self._run = self._captured() if self._token.is_cuda else self._step
 
     @torch.inference_mode()
     def predict(self, tokens: Tensor) -> Tensor:
@@ -60,6 +56,19 @@ class Decoder:
         self._slot.fill_((self._position - stream.position) % stream.window)
         self._position += 1
         return self._run()
+
+    def _captured(self) -> Callable[[], Tensor]:
+        """A graph's replay, or else the plain step: a user's layer may read from the device."""
+        with torch.cuda.device_of(self._token):
+            graph = CudaGraph(self._step)
+            graph.warm_up()  # writes only to the slot that the next token fills
+            try:
+                graph.capture()
+            except RuntimeError as error:
+                log.warning(f"Generation runs slower without a CUDA graph ({one_line(error)}).")
+                graph.release()
+                return self._step
+        return graph.replay
 
     def _step(self) -> Tensor:
         window = self._stream.window
