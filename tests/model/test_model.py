@@ -6,6 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.samples import segment_losses, tiny_model
 from txl_dist.config import Config, load_config
+from txl_dist.model import adaptive, aligned
 from txl_dist.model.counts import training_flops_per_token
 from txl_dist.model.positions import relative_positions
 
@@ -80,6 +81,22 @@ def test_probabilities_sum_to_one_and_agree_with_the_loss(shape):
     log_probabilities = softmax.log_probabilities(h)[0]
     torch.testing.assert_close(log_probabilities.exp().sum(-1), torch.ones(50))
     torch.testing.assert_close(softmax(h, targets[None])[0], -log_probabilities.diagonal())
+
+
+@pytest.mark.parametrize("at_once", [1 << 26, 100])
+@pytest.mark.parametrize("shape", [{}, ADAPTIVE, {"cutoffs": (16, 30), "d_embed": 12}])
+def test_padding_for_tensor_cores_changes_no_loss_and_no_gradient(shape, at_once, monkeypatch):
+    model, tokens = tiny_model(**shape).double(), torch.randperm(50).view(2, 25)
+    monkeypatch.setattr(adaptive, "LOGITS_AT_ONCE", at_once)
+
+    def results():
+        losses = segment_losses(model, tokens, 12, 4)
+        return losses, torch.autograd.grad(losses.mean(), list(model.parameters()))
+
+    plain = results()
+    for module in (adaptive, aligned):
+        monkeypatch.setattr(module, "needs_alignment", lambda _: True)
+    torch.testing.assert_close(results(), plain, rtol=1e-5, atol=1e-6)
 
 
 def test_initialisation_follows_the_paper():

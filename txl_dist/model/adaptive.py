@@ -9,6 +9,7 @@ host memory, or the caller gives each tail a fixed number of rows, and the spare
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +17,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from txl_dist.config import ModelConfig
-from txl_dist.model.ops import Linear, linear, to_device
+from txl_dist.model.aligned import AlignedLinear, aligned_product, needs_alignment, padded
+from txl_dist.model.ops import linear, to_device
 
 LOGITS_AT_ONCE = 1 << 26  # 256 MiB in fp32: about a thousand rows of a 60,000-word head
+COMPILED_LOGITS_AT_ONCE = 1 << 28  # compiled, the loss needs no fp32 copies of the logits
 PADDING = -100  # the target that cross_entropy ignores
 
 
@@ -30,7 +33,7 @@ class TransposedLinear(nn.Module):
         self.weight = nn.Parameter(torch.empty(in_features, out_features))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x @ self.weight
+        return aligned_product(x, self.weight.T) if needs_alignment(x) else x @ self.weight
 
 
 def _rows_of(
@@ -89,7 +92,9 @@ class AdaptiveEmbedding(nn.Module):
             for cluster, width in zip(self.clusters, config.cluster_widths, strict=True)
         )
         self.projections = nn.ModuleList(
-            Linear(width, config.d_model, bias=False) if config.has_projections else nn.Identity()
+            AlignedLinear(width, config.d_model, bias=False)
+            if config.has_projections
+            else nn.Identity()
             for width in config.cluster_widths
         )
         if config.has_projections and config.div_val == 1:  # in effect one table
@@ -114,6 +119,15 @@ class AdaptiveEmbedding(nn.Module):
         return self.projections[cluster](self.tables[cluster](ids))
 
 
+def _joined(logits: Tensor, more: Tensor | None) -> Tensor:
+    return (logits if more is None else torch.cat([logits, more], dim=-1)).float()
+
+
+def cross_entropy(logits: Tensor, more: Tensor | None, targets: Tensor) -> Tensor:
+    """Each row's loss in fp32, over `logits` followed by `more`."""
+    return F.cross_entropy(_joined(logits, more), targets, reduction="none")
+
+
 class _Table(nn.Module):
     """A cluster's output embeddings. It returns losses, so that ZeRO 3 gathers it once a pass."""
 
@@ -121,31 +135,38 @@ class _Table(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(size, width))
         self.bias = nn.Parameter(torch.empty(size))
+        self.cross_entropy = cross_entropy  # an attribute, so that it can be compiled
 
     def forward(
         self, h: Tensor, more: Tensor | None = None, targets: Tensor | None = None
     ) -> Tensor:
         """Its logits in fp32, followed by `more`; or, given `targets`, their losses."""
         if targets is None:
-            logits = linear(h, self.weight, self.bias)
-            return (logits if more is None else torch.cat([logits, more], dim=-1)).float()
-        rows = max(LOGITS_AT_ONCE // self.weight.size(0), 1)
+            return _joined(linear(h, self.weight, self.bias), more)
+        weight: Tensor = self.weight
+        bias: Tensor = self.bias
+        if needs_alignment(h):  # a logit of minus infinity changes no loss, and has no gradient
+            h, weight, bias = padded(h), padded(weight, rows=True), padded(bias, value=-torch.inf)
+            if more is not None:
+                more = padded(more, value=-torch.inf)
+                if added := len(bias) - len(self.bias):  # `more` now begins that much later
+                    targets = targets + added * (targets >= len(self.bias))
+
+        def losses(h: Tensor, more: Tensor | None, targets: Tensor) -> Tensor:
+            return self.cross_entropy(linear(h, weight, bias), more, targets)
+
+        is_compiled = self.cross_entropy is not cross_entropy
+        at_once = COMPILED_LOGITS_AT_ONCE if is_compiled else LOGITS_AT_ONCE
+        rows = max(at_once // len(weight), 1)
         if len(h) <= rows:
-            return self._losses(h, more, targets)
+            return losses(h, more, targets)
         # Each part's logits are dropped once used, and computed again for the backward pass.
         parts = [slice(start, start + rows) for start in range(0, len(h), rows)]
         # Sliced one by one: backward goes in reverse order of creation, and until a slice of
         # `more` has had its turn, its gradient holds on to that of the part's logits.
         inputs = ((h[at], None if more is None else more[at], targets[at]) for at in parts)
-        return torch.cat(
-            [
-                checkpoint(self._losses, *part, use_reentrant=False, preserve_rng_state=False)
-                for part in inputs
-            ]
-        )
-
-    def _losses(self, h: Tensor, more: Tensor | None, targets: Tensor) -> Tensor:
-        return F.cross_entropy(self.forward(h, more), targets, reduction="none")
+        options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
+        return torch.cat([checkpoint(losses, *part, **options) for part in inputs])
 
 
 class AdaptiveSoftmax(nn.Module):
@@ -165,7 +186,7 @@ class AdaptiveSoftmax(nn.Module):
             TransposedLinear(config.d_model, width) if config.has_projections else nn.Identity()
             for width in widths
         )
-        self.tail_entries = Linear(widths[0], tails) if tails else None
+        self.tail_entries = AlignedLinear(widths[0], tails) if tails else None
         for i in range(len(self.clusters)):
             if config.tie_weight:
                 self.tables[i].weight = embedding.tables[i].weight

@@ -105,6 +105,11 @@ class OneDnnLinear(torch.autograd.Function):
         )
 
 
+def seeded_dropout(x: Tensor, seeds: Tensor, rate: float, variational: bool) -> Tensor:
+    shape = x[..., :1, :].shape if variational else x.shape
+    return _masked(x, lane_mask(seeds, shape, rate), 1 / (1 - rate))
+
+
 class Dropout(nn.Dropout):
     """Dropout on [B, T, width], decided by each lane's seed or else by torch's generator.
 
@@ -114,13 +119,13 @@ class Dropout(nn.Dropout):
     def __init__(self, rate: float, variational: bool = False) -> None:
         super().__init__(rate)
         self.variational = variational
+        self.seeded_dropout = seeded_dropout  # an attribute, so that it can be compiled
 
     def forward(self, x: Tensor, seeds: Tensor | None = None) -> Tensor:
         if not (self.training and self.p):
             return x
         if seeds is not None:
-            shape = x[..., :1, :].shape if self.variational else x.shape
-            return _masked(x, lane_mask(seeds, shape, self.p), 1 / (1 - self.p))
+            return self.seeded_dropout(x, seeds, self.p, self.variational)
         if self.variational:
             return x * F.dropout(torch.ones_like(x[..., :1, :]), self.p)
         if _eager_on_cpu(x):

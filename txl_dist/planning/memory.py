@@ -3,11 +3,13 @@
 from bisect import bisect_right
 from dataclasses import astuple, dataclass
 
+from txl_dist.attention.choose import head_width, usual_attention
 from txl_dist.config import Config
 from txl_dist.data.lanes import even_passes, lanes_of_rank
 from txl_dist.errors import UserError
-from txl_dist.model.adaptive import LOGITS_AT_ONCE
+from txl_dist.model.adaptive import COMPILED_LOGITS_AT_ONCE, LOGITS_AT_ONCE
 from txl_dist.model.counts import count_parameters
+from txl_dist.model.ops import DTYPES
 
 USABLE_SHARE = 0.85  # the rest is for fragmentation and the estimate's own error
 HOPELESS = 4  # times the capacity: far more than the estimate errs by
@@ -87,16 +89,34 @@ def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footpri
     )
 
 
+def _attention(config: Config, place: Placement) -> str:
+    if config.model.attention != "auto":
+        return config.model.attention
+    device_type = "cuda" if place.on_gpu else "cpu"
+    return usual_attention(device_type, DTYPES[place.precision], head_width(config.model))
+
+
+def _bytes_for_a_score(
+    attention: str, queries: int, keys: int, dropout: bool, compute: int, stored: int
+) -> tuple[float, float]:
+    """Those kept for the backward pass, and those needed only while one layer runs."""
+    if attention == "tiled":
+        return 4 * (keys - queries / 2 + 32) / keys, 0
+    if attention == "triton":
+        return compute, 4 * compute
+    if attention == "sdpa" and not dropout:
+        return compute, 8 * stored
+    return stored + compute + 1, 8 * stored  # the probabilities before and after dropout; its mask
+
+
 def _activations(config: Config, place: Placement, lanes: int, compute: int, stored: int) -> float:
     model = config.model
     T = config.train.tgt_len
     K = config.compress.cmem_len + config.train.mem_len + T
     d_heads = model.n_head * model.d_head
-    tiled = model.attention == "tiled" or (model.attention == "auto" and not place.on_gpu)
-    # Bytes kept for each score, and needed only while one layer runs.
-    kept, passing = (4 * (K - T / 2 + 32) / K, 0) if tiled else (compute, 4 * compute)
-    if model.attention == "plain" or (model.attention == "sdpa" and model.dropatt):
-        kept = 4 + 2 * compute + 1
+    name = _attention(config, place)
+    tiled = name == "tiled"
+    kept, passing = _bytes_for_a_score(name, T, K, model.dropatt > 0, compute, stored)
     scores = model.n_head * T * K
     attention = (4 if tiled else compute) * (3 * T + 2 * K) * d_heads + kept * scores
     rows = T * (4 * stored * model.d_model + compute * model.d_inner)
@@ -112,8 +132,10 @@ def _activations(config: Config, place: Placement, lanes: int, compute: int, sto
         layers += model.n_layer * T * d_heads * (3 * compute + 4)
     # Logits, log-probabilities and a gradient, in fp32. About a tenth of words are in a tail.
     head, *tails = map(len, model.cluster_ranges)
-    clusters = [(1.0, head), *((0.1 / len(tails), size) for size in tails)]
-    softmax = sum(12 * min(lanes * T * share * size, LOGITS_AT_ONCE) for share, size in clusters)
+    softmax: float = 12 * min(lanes * T * head, LOGITS_AT_ONCE)
+    if config.wants_compilation(place.on_gpu):  # only the logits and their gradient, but more
+        softmax = max(softmax, 2 * compute * min(lanes * T * head, COMPILED_LOGITS_AT_ONCE))
+    softmax += sum(12 * min(lanes * T * 0.1 / len(tails) * size, LOGITS_AT_ONCE) for size in tails)
     return lanes * (layers + passing * scores) + softmax
 
 

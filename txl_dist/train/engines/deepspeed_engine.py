@@ -41,6 +41,7 @@ def _initialize(module: nn.Module, optimizer: torch.optim.Optimizer, setup: Engi
         zero.logger.setLevel(logging.ERROR)
     # About the names of the collectives that DeepSpeed calls, and once from every rank.
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device")  # it is this rank's
     # Declares none of DeepSpeed's compiled ops available. Otherwise it probes for each, and on a
     # CPU spends a minute compiling a shared-memory op that gloo can do without.
     deepspeed.ops.__compatible_ops__ = {}

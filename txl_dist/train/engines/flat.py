@@ -12,7 +12,7 @@ tensors' memory.
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -21,7 +21,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from txl_dist.model import TransformerXL
+from txl_dist.model.adaptive import cross_entropy
 from txl_dist.model.layer import Layers
+from txl_dist.model.ops import seeded_dropout
 
 ALIGNMENT = 8  # elements: GPU kernels want each tensor to start at a multiple of 16 bytes
 LARGEST_BLOCK = 4  # layers; larger blocks take longer to compile
@@ -71,10 +73,17 @@ class Layout(NamedTuple):
         return flat
 
 
+Packed = tuple[list[Layout], list[Tensor]]  # flat tensors, and what lies where in them
+
+
+def _with_weights(block: Layers, weights: dict[str, Tensor], *inputs: Any) -> list[Tensor]:
+    return functional_call(block, weights, inputs, tie_weights=False)
+
+
 def run_block(
-    block: Layers, layouts: Sequence[Layout], flats: Sequence[Tensor], *inputs: Any
+    block: Layers, packed: Packed, *inputs: Any, run: Callable[..., Any] = _with_weights
 ) -> list[Tensor]:
-    return functional_call(block, _views(layouts, flats), inputs, tie_weights=False)
+    return run(block, _views(*packed), *inputs)
 
 
 def _views(layouts: Sequence[Layout], flats: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -90,7 +99,7 @@ class FlatLayers(Layers):
         size = layers_in_a_block(len(layers))
         self.spans = [slice(start, start + size) for start in range(0, len(layers), size)]
         self.blocks = [Layers(list(layers)[span], layers.recomputes) for span in self.spans]
-        self.packed: list[tuple[list[Layout], list[Tensor]]] = []  # of each block
+        self.packed: list[Packed] = []  # of each block
         self.run_block = run_block
 
     def forward(  # type: ignore[override]
@@ -106,7 +115,7 @@ class FlatLayers(Layers):
         for span, block, packed in zip(self.spans, self.blocks, self.packed, strict=True):
             own_seeds = None if seeds is None else seeds[span]
             inputs = (outputs[-1], memories[span], positions, first_key, u_and_v, own_seeds)
-            outputs += self.run_block(block, *packed, *inputs)
+            outputs += self.run_block(block, packed, *inputs)
         return outputs[1:]
 
 
@@ -126,14 +135,14 @@ class FlatModel(nn.Module):
         super().__init__()
         module = module or model
         layers = model.layers = FlatLayers(model.layers)
-        self._unregistered = (module, layers)  # in a tuple, where `parameters()` does not look
+        self._unregistered = (module, model)  # in a tuple, where `parameters()` does not look
         self._parameters_by_name = dict(model.named_parameters())
         name_of = {parameter: name for name, parameter in model.named_parameters()}
         self.flats = nn.ParameterList()
         self.layouts: list[Layout] = []  # by the model's names
         self.groups: list[int] = []
 
-        def pack(named: Mapping[str, nn.Parameter]) -> tuple[list[Layout], list[Tensor]]:
+        def pack(named: Mapping[str, nn.Parameter]) -> Packed:
             by_group: dict[int, dict[str, nn.Parameter]] = defaultdict(dict)
             for name, parameter in named.items():
                 by_group[group_of[parameter] if group_of else 0][name] = parameter
@@ -169,13 +178,29 @@ class FlatModel(nn.Module):
                 self._parameters_by_name[name].data = view
 
     def set_compiled(self, compiled: bool) -> None:
-        """Turns compilation on or off. One graph serves all blocks and steps."""
+        """Turns compilation on or off: of the blocks, the other dropouts, and the head's loss.
+
+        One graph serves all blocks and steps.
+        """
         from torch._inductor import config as inductor
 
         # Slurm signals every process of a job. A pool of compilers would die, and be waited for.
         inductor.compile_threads = 1
-        layers = self._unregistered[1]
-        layers.run_block = torch.compile(run_block, dynamic=False) if compiled else run_block
+
+        def chosen(function: Callable[..., Any], **settings: Any) -> Any:
+            return torch.compile(function, dynamic=False, **settings) if compiled else function
+
+        model = self._unregistered[1]
+        if self.flats[0].is_cuda:
+            # Compiling the split too would launch a copy for each gradient. Combo kernels launch
+            # independent small ones together, such as the sums for the biases.
+            run = chosen(_with_weights, options={"combo_kernels": True})
+            model.layers.run_block = partial(run_block, run=run)
+        else:
+            model.layers.run_block = chosen(run_block)
+        model.softmax.tables[0].cross_entropy = chosen(cross_entropy)
+        for dropout in (model.input_dropout, model.position_dropout, model.output_dropout):
+            dropout.seeded_dropout = chosen(seeded_dropout)
 
     def by_name(self, whole: Callable[[nn.Parameter], Tensor]) -> Callable[[str], Tensor]:
         """Given a look-up of state by flat tensor, returns a look-up by parameter name."""
