@@ -133,3 +133,13 @@ def test_the_innermost_launcher_decides():
 def test_an_incomplete_environment_is_explained():
     with pytest.raises(UserError, match="MASTER_ADDR"):
         discover({"RANK": "0", "WORLD_SIZE": "2"})
+
+
+def test_a_run_leaves_no_frozen_objects(words, tmp_path):
+    """Triton 3.9 would report them as leaked."""
+    script = (
+        "import atexit, gc, sys; from txl_dist.cli import main; "
+        "atexit.register(lambda: print('frozen:', gc.get_freeze_count())); main(sys.argv[1:])"
+    )
+    arguments = tiny_run(words, tmp_path, "--dry-run")
+    assert "frozen: 0" in command(sys.executable, "-c", script, "train", *arguments).ok().out

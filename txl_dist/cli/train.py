@@ -4,6 +4,7 @@ In place of CONFIG, a run folder continues that run, wherever it now is.
 """
 
 import argparse
+import atexit
 import gc
 import shlex
 from collections.abc import Iterator
@@ -33,12 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """For imports. Collecting among their objects costs seconds at each start, and at the exit."""
+    """For imports. Collecting among their objects costs seconds at each start."""
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
         gc.enable()
 
 

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from txl_dist import console, files
+from txl_dist.cluster.busy_cores import sharing_busy_cores
 from txl_dist.cluster.heartbeat import Heartbeat
 from txl_dist.cluster.rank_info import RankInfo, node_name
 from txl_dist.cluster.rendezvous import choose_device, share_cores, start_process_group
@@ -132,7 +133,8 @@ def join(
             if problem:
                 raise problem
         _share_machines(group)
-        yield group
+        with sharing_busy_cores() if group.device.type == "cpu" else nullcontext():
+            yield group
     except TxlError as error:
         if exit_on_error and group.is_rank0:
             log.error(error)
