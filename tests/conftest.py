@@ -10,10 +10,13 @@ from txl_dist import console
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
-# `pytest -m gpu` runs on the GPU. Any other selection sees none, and interprets the kernels.
+# `pytest -m gpu` runs on the GPU, and `make test-cuda` on a simulated one. Any other selection sees
+# none, and interprets the kernels.
 if ("-m", "gpu") in itertools.pairwise(sys.argv):
     os.environ["TXL_TEST_GPU"] = "1"
-if "TXL_TEST_GPU" not in os.environ:
+if "SIMULATED_GPUS" not in os.environ:
+    collect_ignore = ["cuda"]
+if not {"TXL_TEST_GPU", "SIMULATED_GPUS"} & os.environ.keys():
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 import pytest
@@ -34,7 +37,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    if "SIMULATED_GPUS" not in os.environ:  # the simulated device has its own
+        os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -16,19 +16,18 @@ from txl_dist.cli import main
 
 TIMEOUT_S = 480  # only for hangs: a cold compiler on a busy machine takes minutes
 
-# CUDA does not survive a fork.
-_context = multiprocessing.get_context("spawn" if "TXL_TEST_GPU" in os.environ else "forkserver")
-multiprocessing.set_forkserver_preload(
-    [
-        "txl_dist.train.run",
+_context = multiprocessing.get_context("forkserver")
+_PRELOADED = ["txl_dist.train.run", "txl_dist.train.engines.fairscale_engine", "pytest"]
+if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+    _PRELOADED += [
         "txl_dist.train.engines.deepspeed_engine",
-        "txl_dist.train.engines.fairscale_engine",
         # What DeepSpeed imports only when an engine starts.
         "deepspeed.runtime.engine",
         "deepspeed.runtime.zero.muon.muon_optimizer",
-        "pytest",
     ]
-)
+else:  # importing DeepSpeed starts CUDA, which does not survive a fork
+    _PRELOADED += ["torch._inductor.compile_fx"]
+multiprocessing.set_forkserver_preload(_PRELOADED)
 
 
 # Below the ports that the system hands out, and apart for each of pytest's workers.
@@ -48,7 +47,7 @@ class Outcome:
     err: str
 
     def ok(self, status=0):
-        assert set(self.statuses) == {status}, (self.statuses, self.err)
+        assert set(self.statuses) == {status}, f"{self.statuses}\n{self.err}"
         return self
 
     def refused(self, *mentions, status=2):
