@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
+CUDA_VENV := .venv-cuda
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo study test test-slow test-gpu lint docs check-install
+.PHONY: install demo study test test-slow test-cuda test-gpu lint docs check-install
 
 install: $(VENV)/.installed
 
@@ -14,6 +15,16 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,test-mpi]'
+	touch $@
+
+# The same pins, but for torch and Triton. The oldest supported Triton goes into a folder of its own.
+$(CUDA_VENV)/.installed: pyproject.toml constraints.txt tests/cuda/requirements.txt
+	$(PYTHON) -m venv $(CUDA_VENV)
+	grep -vE '^(torch|triton)==' constraints.txt >$(CUDA_VENV)/constraints.txt
+	$(CUDA_VENV)/bin/pip install --quiet --no-compile --constraint $(CUDA_VENV)/constraints.txt \
+		--requirement tests/cuda/requirements.txt --editable .
+	$(CUDA_VENV)/bin/pip install --quiet --no-compile --no-deps --upgrade \
+		--target $(CUDA_VENV)/oldest-triton triton==3.6.0
 	touch $@
 
 demo: install
@@ -29,8 +40,16 @@ test: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow $(TESTS)
 
+test-cuda: $(CUDA_VENV)/.installed
+	$(CUDA_VENV)/bin/python -m tests.cuda.simulate pytest --numprocesses 2 $(or $(TESTS),tests/cuda)
+
+# Given a PYTHON, it uses that one as it is, so that it runs on a node with no network.
+ifeq ($(origin PYTHON),file)
+test-gpu: PYTHON = $(BIN)/python
 test-gpu: $(VENV)/.installed-dev
-	$(BIN)/pytest -m gpu $(TESTS)
+endif
+test-gpu:
+	$(PYTHON) tests/on_gpu.py $(if $(WHEELS),--wheels $(WHEELS)) $(if $(MINUTES),--minutes $(MINUTES))
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
