@@ -1,9 +1,9 @@
 """Lets torch's CPU threads sleep between operators while other processes need the same cores.
 
 OpenMP's threads spin while they wait. That is fastest on a quiet machine, but on a busy one they
-spin for a thread that is not running, and training slows severalfold. OpenMP reads its settings only
-once. It does, however, hardly spin whenever it has more threads than cores, even idle ones. So a
-busy machine gets some idle teams of threads. No result changes.
+spin for a thread that is not running, and training slows severalfold. OpenMP reads its settings
+only once. It does, however, hardly spin whenever it has more threads than cores, even idle ones. So
+a busy machine gets some idle teams of threads. No result changes.
 """
 
 import os
