@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
-from txl_dist.errors import TxlError, as_run_error, without_credentials
+from txl_dist.errors import TxlError, as_run_error
+from txl_dist.urls import without_credentials
 
 SECONDS_BETWEEN_PLAIN_LINES = 10.0
 

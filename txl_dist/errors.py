@@ -2,23 +2,13 @@
 
 import difflib
 import os
-import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from txl_dist.urls import without_credentials
+
 EXIT_STOPPED = 75  # EX_TEMPFAIL: the run saved and exited, and the same command continues it
-
-# A password may hold a slash, as the secrets of object stores do.
-_LOGIN = r"(?:[^/\s]*|[^/\s:@]*:(?!\d+/)[^\s?]*)@"
-_AZURE_CONTAINER = r"[a-z0-9-]+@[a-z0-9]+\.(?:dfs|blob)\.core\."  # which only looks like a user
-_USER_AND_PASSWORD = re.compile(f"(?<=://)(?!{_AZURE_CONTAINER}){_LOGIN}")
-_QUERY = re.compile(r"(://[^\s?]*)\?\S*?(?=[.,:;)'\"]*(?:\s|$))")
-
-
-def without_credentials(text: str) -> str:
-    """The text, with each URL in it stripped of its user, password and query."""
-    return _QUERY.sub(r"\1", _USER_AND_PASSWORD.sub("", text))
 
 
 class TxlError(Exception):

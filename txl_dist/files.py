@@ -9,6 +9,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
@@ -37,12 +38,23 @@ def user_path(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def output_path(path: str | Path) -> Path:
+    """A place to write to. A URL is refused, since it would become a folder named `s3:`."""
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.:-]+:/", str(path)):  # a `Path` has lost the second slash
+        scheme = str(path).partition(":/")[0]
+        raise UserError(
+            f"Results cannot be written to a URL ({scheme}://). Name a local or shared folder, "
+            "and copy the result from there."
+        )
+    return user_path(path)
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "txl_dist"
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def sync(path: str | Path, dir_fd: int | None = None) -> None:
+    descriptor = os.open(path, os.O_RDONLY, dir_fd=dir_fd)
     try:
         os.fsync(descriptor)
     finally:
@@ -88,11 +100,6 @@ def commit(partial: Path, path: Path) -> None:
     sync(path.parent)
 
 
-def discard(folder: Path) -> None:
-    """Delete a folder so that a kill halfway leaves nothing under its name."""
-    shutil.rmtree(folder.rename(partial_name(folder)), ignore_errors=True)
-
-
 def replace_text(path: Path, text: str) -> None:
     with replacing(path) as file:
         file.write(text.encode())
@@ -118,9 +125,12 @@ class Format:
     version: int
 
     def write(self, folder: Path, content: dict[str, Any]) -> None:
+        replace_text(folder / MANIFEST, self.text_of(content))
+
+    def text_of(self, content: dict[str, Any]) -> str:
         manifest = {"format": self.name, "version": self.version, **content}
         manifest["sha256"] = json_digest(manifest)
-        replace_text(folder / MANIFEST, json.dumps(manifest, indent=1) + "\n")
+        return json.dumps(manifest, indent=1) + "\n"
 
     def read(self, folder: Path) -> dict[str, Any]:
         path = folder / MANIFEST

@@ -11,13 +11,12 @@ import subprocess
 import tarfile
 import zipfile
 
-import numpy as np
 import pytest
 import tokenizers
 import webdataset
 
 from tests.support.ranks import wait_until
-from tests.support.samples import prose
+from tests.support.samples import documents_of, prose
 from txl_dist.data.corpus import Corpus
 from txl_dist.data.prepare import parallel, tokenize
 from txl_dist.data.sources import archives, records
@@ -80,23 +79,23 @@ def training_text(corpus):
     return corpus.tokenizer.decode(split.read(0, len(split)).tolist()).decode()
 
 
-def documents(corpus):
-    split = corpus.split("train")
-    parts = np.split(split.read(0, len(split)), np.flatnonzero(split.starts(0, len(split))))
-    return [corpus.tokenizer.decode(part.tolist()).decode() for part in parts[1:]]
+@pytest.fixture
+def valid(tmp_path_factory):
+    """Options with which all of the sources are training text."""
+    return ["--valid", write(tmp_path_factory.mktemp("other") / "text", "w1 w1\n")]
 
 
 @pytest.mark.parametrize("tokenizer", ["char", "word", "bpe"])
-def test_every_form_gives_the_clean_files_tokens(tokenizer, prepare, tmp_path, monkeypatch):
+def test_every_form_gives_the_clean_files_tokens(tokenizer, prepare, valid, tmp_path, monkeypatch):
     monkeypatch.setattr(archives, "BLOCK_BYTES", 7)  # so that characters and CRLFs are cut in two
     monkeypatch.setattr(own_tokenizers, "PIECE_CHARS", 30)
     clean = write(tmp_path / "clean.txt", TEXT)
-    expected = prepare(clean, "--tokenizer", tokenizer, "--valid", clean)
+    expected = prepare(clean, "--tokenizer", tokenizer, *valid)
     assert training_text(expected) == TEXT
     forms = FORMS | ({"no-last-newline": TEXT.rstrip().encode()} if tokenizer == "word" else {})
     for name, content in forms.items():
         path = write(tmp_path / name, content)
-        corpus = prepare(path, "--tokenizer", tokenizer, "--valid", path)
+        corpus = prepare(path, "--tokenizer", tokenizer, *valid)
         assert corpus.fingerprint == expected.fingerprint, name
         scored = tokenize.tokenize_sources(Sources([path]), corpus.tokenizer)
         assert corpus.tokenizer.decode(scored.read(0, len(scored)).tolist()).decode() == TEXT
@@ -109,7 +108,8 @@ def test_another_encoding_is_refused_until_it_is_named(encoding, prepare, txl, t
         "plain\nある日の暮方の事である。\n" if encoding == "shift-jis" else "plain\nété à Noël\n"
     ) * 40
     path = write(tmp_path / "text", text.encode(encoding))
-    options = [path, "--tokenizer", "char", "--valid", path]
+    other = write(tmp_path / "other", "plain\n".encode(encoding))
+    options = [path, "--tokenizer", "char", "--valid", other]
     txl("prepare", *options, "--out", tmp_path / "out").refused(path, "--encoding")
     assert training_text(prepare(*options, "--encoding", encoding)) == text
 
@@ -130,9 +130,9 @@ def test_real_files_match_their_twins_once_the_encoding_is_named(
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-8"])
-def test_bytes_are_kept_with_a_warning_if_they_are_utf16(encoding, txl, tmp_path):
+def test_bytes_are_kept_with_a_warning_if_they_are_utf16(encoding, valid, txl, tmp_path):
     path = write(tmp_path / "text", ("some\r\ntext" * 9).encode(encoding))
-    outcome = txl("prepare", path, "--valid", path, "--out", tmp_path / "out").ok()
+    outcome = txl("prepare", path, *valid, "--out", tmp_path / "out").ok()
     assert ("UTF-16" in outcome.err) == (encoding != "utf-8")
     split = Corpus(tmp_path / "out").split("train")
     assert bytes(split.read(0, len(split)).tolist()) == path.read_bytes()
@@ -142,20 +142,21 @@ def test_folders_globs_and_document_boundaries(prepare, tmp_path):
     for name in ("b.txt", "a/z.txt", "a/empty.txt", "c.md", ".git/config", "valid.txt"):
         write(tmp_path / "in" / name, "" if "empty" in name else f"<{name}>")
     valid = ["--valid", tmp_path / "in/valid.txt"]
-    assert documents(prepare(tmp_path / "in", *valid)) == ["<a/z.txt>", "<b.txt>", "<c.md>"]
-    assert documents(prepare(f"{tmp_path}/in/**/*.txt", *valid)) == ["<a/z.txt>", "<b.txt>"]
+    assert documents_of(prepare(tmp_path / "in", *valid)) == ["<a/z.txt>", "<b.txt>", "<c.md>"]
+    assert documents_of(prepare(f"{tmp_path}/in/**/*.txt", *valid)) == ["<a/z.txt>", "<b.txt>"]
 
 
-def test_json_lines_and_webdataset_shards(prepare, tmp_path):
+def test_json_lines_and_webdataset_shards(prepare, valid, tmp_path):
     texts = ["one\u2028two", "three\n", "four"]
     lines = [json.dumps({"body": text}, ensure_ascii=False) for text in texts]
     path = write(tmp_path / "a.jsonl", "\n".join(lines))
-    assert documents(prepare(path, "--valid", path, "--text-field", "body")) == texts
+    by_field = ["--text-field", "body", "--valid", write(tmp_path / "v.jsonl", '{"body": "vv"}')]
+    assert documents_of(prepare(path, *by_field)) == texts
     with (shard := tmp_path / "a.tar").open("wb") as file, webdataset.TarWriter(file) as tar:
         for key, text in enumerate(texts):
             tar.write({"__key__": f"{key:03d}", "txt": text, "json": {"body": text.upper()}})
-    assert documents(prepare(shard, "--valid", shard)) == texts
-    assert documents(prepare(shard, "--valid", shard, "--text-field", "body"))[2] == "FOUR"
+    assert documents_of(prepare(shard, *valid)) == texts
+    assert documents_of(prepare(shard, *by_field))[2] == "FOUR"
 
 
 @pytest.mark.parametrize(
@@ -195,21 +196,21 @@ def test_bad_sources(name, content, mention, txl, tmp_path, monkeypatch):
 def test_a_pipe_gives_the_same_as_a_file(tokenizer, prepare, tmp_path):
     path, options = write(tmp_path / "text", prose(200)), ["--tokenizer", tokenizer]
     with subprocess.Popen(["cat", path], stdout=subprocess.PIPE) as cat:
-        piped = prepare(path, f"/dev/fd/{cat.stdout.fileno()}", *options)
-    assert piped.fingerprint == prepare(path, path, *options).fingerprint
+        piped = prepare(f"/dev/fd/{cat.stdout.fileno()}", *options)
+    assert piped.fingerprint == prepare(path, *options).fingerprint
     assert {path.name for path in tmp_path.iterdir()} == {"text", "out"}
 
 
 def test_unknown_tokens_are_reported(words, txl, tmp_path):
     known, new = write(tmp_path / "known", "w1 w2\n"), write(tmp_path / "new", "w1 odd words\n")
     options = ["--valid", new, "--vocab", words / "vocab.json", "--out", tmp_path / "out"]
-    _, train, valid = txl("prepare", known, *options).ok().out.splitlines()
+    *_, train, valid = txl("prepare", known, *options).ok().out.splitlines()
     assert train.endswith("3 tokens") and valid.endswith("4 tokens, 50.0% unknown")
 
 
-def test_vocabulary_limits(prepare, tmp_path):
+def test_vocabulary_limits(prepare, valid, tmp_path):
     path = write(tmp_path / "text", "a a a a a b b b b c c d e\n")
-    options = [path, "--valid", path, "--tokenizer"]
+    options = [path, *valid, "--tokenizer"]
     assert prepare(*options, "word", "--vocab-size", 4).tokenizer.symbols == [
         "a",
         "b",
@@ -224,26 +225,26 @@ def test_vocabulary_limits(prepare, tmp_path):
     )
 
 
-def test_a_vocabulary_can_be_reused(prepare, words, txl, tmp_path):
+def test_a_vocabulary_can_be_reused(prepare, valid, words, txl, tmp_path):
     path = write(tmp_path / "text", "w3 new w1\n")
-    reused = prepare(path, "--valid", path, "--vocab", words)
+    reused = prepare(path, *valid, "--vocab", words)
     assert reused.tokenizer.fingerprint == Corpus(words).tokenizer.fingerprint
     assert training_text(reused) == "w3 <unk> w1\n"
     listed = write(tmp_path / "list", "\ufeffw1 70\r\n<eos>\r\nw3\t5\r\n<unk>\r\n\r\n")
-    corpus = prepare(path, "--valid", path, "--vocab", listed)
+    corpus = prepare(path, *valid, "--vocab", listed)
     assert corpus.split("train").read(0, 4).tolist() == [2, 3, 0, 1]
     write(listed, "w1\nw3\n<eos>\n")
     txl("prepare", path, "--vocab", listed, "--out", tmp_path / "x").refused("'new'")
 
 
-def test_a_tokenizer_json_gives_the_librarys_ids(prepare, tmp_path):
+def test_a_tokenizer_json_gives_the_librarys_ids(prepare, valid, tmp_path):
     theirs = tokenizers.SentencePieceBPETokenizer()
     theirs.train_from_iterator([TEXT], vocab_size=60, show_progress=False)
     expected = theirs.encode(TEXT).ids
     theirs.enable_truncation(5)
     theirs.save(str(tmp_path / "tokenizer.json"))
     path = write(tmp_path / "text", TEXT)
-    corpus = prepare(path, "--valid", path, "--vocab", tmp_path / "tokenizer.json")
+    corpus = prepare(path, *valid, "--vocab", tmp_path / "tokenizer.json")
     assert isinstance(corpus.tokenizer, SubwordTokenizer)
     assert corpus.split("train").read(0, len(corpus.split("train"))).tolist() == expected
     assert training_text(corpus) == TEXT
@@ -309,15 +310,15 @@ def test_an_encoding_is_not_forced_on_a_file_with_another_mark_or_on_bytes(txl, 
     txl("prepare", *options).refused("Bytes are kept")
 
 
-def test_json_lines_under_other_names_and_fields_beside_metadata(prepare, tmp_path):
+def test_json_lines_under_other_names_and_fields_beside_metadata(prepare, valid, tmp_path):
     c4 = write(tmp_path / "c4.json.gz", gzip.compress(b'{"text":"one"}\n{"text":"two"}'))
-    assert documents(prepare(c4, "--valid", c4)) == ["one", "two"]
+    assert documents_of(prepare(c4, *valid)) == ["one", "two"]
     part = write(tmp_path / "part-0", '{"body": "é"}'.encode("cp1252"))
-    assert documents(
-        prepare(part, "--valid", part, "--text-field", "body", "--encoding", "cp1252")
-    ) == ["é"]
+    other = ["--valid", write(tmp_path / "v.jsonl", '{"body": "vv", "caption": "vv"}')]
+    corpus = prepare(part, *other, "--text-field", "body", "--encoding", "cp1252")
+    assert documents_of(corpus) == ["é"]
     shard = write(tmp_path / "a.tgz", tarred(**{"0.caption": b"one", "0.json": b'{\n"size": 1}'}))
-    assert documents(prepare(shard, "--valid", shard, "--text-field", "caption")) == ["one"]
+    assert documents_of(prepare(shard, *other, "--text-field", "caption")) == ["one"]
 
 
 def test_linked_folders_are_followed_once(prepare, tmp_path):
@@ -325,7 +326,7 @@ def test_linked_folders_are_followed_once(prepare, tmp_path):
     write(tmp_path / "in/a.txt", "own")
     (tmp_path / "in/link").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "in/loop").symlink_to(tmp_path / "in")
-    assert documents(prepare(tmp_path / "in", "--valid", write(tmp_path / "v", "vv"))) == [
+    assert documents_of(prepare(tmp_path / "in", "--valid", write(tmp_path / "v", "vv"))) == [
         "own",
         "linked",
     ]

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import threading
+from itertools import chain
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,8 +13,9 @@ import pytest
 from matplotlib.image import imsave
 from pyarrow import parquet
 
-from tests.support.samples import prose
+from tests.support.samples import documents_of, prose
 from txl_dist import Corpus
+from txl_dist.data.corpus import SPLITS
 
 TEXTS = [f"Ça {number}: {prose(3, number)}" for number in range(60)]
 RECORDS = [{"url": "x" * 5000, "text": text, "score": 0.5} for text in TEXTS]
@@ -61,21 +63,25 @@ def prepare(txl, tmp_path, monkeypatch):
 
 def text_of(*splits):
     corpus = Corpus("out")
-    texts = map(corpus.split, splits or ("train", "valid", "test"))
+    texts = map(corpus.split, splits or SPLITS)
     return corpus.tokenizer.decode([i for x in texts for i in x.read(0, len(x)).tolist()]).decode()
+
+
+def all_documents():
+    return sorted(chain(*(documents_of(Corpus("out"), split) for split in SPLITS)))
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_texts_from_a_file_and_from_a_pipe(name, prepare):
     prepare({name: FORMS[name]}).ok()
-    assert text_of() == "".join(TEXTS)
+    assert all_documents() == sorted(TEXTS)
     if name != "strings.json":  # only its name tells it from a text that opens with a list
         os.mkfifo("pipe")
         writer = threading.Thread(target=Path("pipe").write_bytes, args=[FORMS[name]])
         writer.start()
         prepare({}, "pipe").ok()
         writer.join()
-        assert text_of() == "".join(TEXTS)
+        assert all_documents() == sorted(TEXTS)
 
 
 BAD = {
@@ -93,7 +99,7 @@ def test_a_bad_record_is_named_or_else_counted(name, prepare):
     content, place = BAD[name]
     prepare({name: content}).refused(name, place, "--skip-bad-records")
     assert "Skipped 1 bad record" in prepare({name: content}, "--skip-bad-records").ok().err
-    assert text_of() == "".join(TEXTS)
+    assert all_documents() == sorted(TEXTS)
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.zst", "array.json"])
@@ -105,7 +111,7 @@ def test_another_column_must_be_named(prepare):
     files = {"a.parquet": as_parquet(TEXTS, "content")}
     prepare(files).refused("'content'", "--text-field")
     prepare(files, "--text-field", "content").ok()
-    assert text_of() == "".join(TEXTS)
+    assert all_documents() == sorted(TEXTS)
 
 
 def test_raw_keeps_json_as_it_is(prepare):
@@ -117,7 +123,7 @@ def test_raw_keeps_json_as_it_is(prepare):
 def test_a_separator_goes_between_documents(tokenizer, prepare):
     size = ["--vocab-size", 300] * (tokenizer == "bpe")
     prepare({"a.jsonl": LINES}, "--separator", "<|end|>", "--tokenizer", tokenizer, *size).ok()
-    assert text_of() == "<|end|>".join(TEXTS)
+    assert sorted(chain(*(text_of(split).split("<|end|>") for split in SPLITS))) == sorted(TEXTS)
     assert len(Corpus("out").tokenizer.encode("<|end|>")) == (1 if tokenizer == "bpe" else 7)
 
 
@@ -152,5 +158,5 @@ def test_files_that_only_resemble_another_kind(prepare):
     warnings = prepare(files).ok().err
     assert "log.txt" in warnings and "package.json" in warnings
     assert sorted(text_of()) == sorted(text + files["log.txt"])
-    prepare({"a.bin": bytes(range(100)), "b.bin": bytes(range(100))}).ok()
+    prepare({"a.bin": bytes(range(100)), "b.bin": bytes(range(1, 101))}).ok()
     assert len(text_of()) == 200

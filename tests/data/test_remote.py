@@ -1,3 +1,6 @@
+import os
+from functools import partial
+
 import fsspec
 import pytest
 from filelock import FileLock
@@ -9,7 +12,8 @@ from txl_dist.config import DataConfig
 from txl_dist.data.corpus import Corpus
 from txl_dist.data.locate import open_corpus
 from txl_dist.data.prepare import pipeline
-from txl_dist.errors import DamagedError, UserError, without_credentials
+from txl_dist.errors import DamagedError, UserError
+from txl_dist.urls import public_url
 
 
 @pytest.fixture
@@ -96,24 +100,46 @@ def test_an_object_store_is_read_through_the_checksummed_cache(local, tmp_path):
         text.read(1200, 1)
 
 
-def test_credentials_reach_no_export_log_or_message(site, local, txl, tmp_path):
-    site.files |= {f"{name}?key=secret": content for name, content in site.files.items()}
-    url = site.url.replace("//", "//me:secret@") + "/c?key=secret"
+@pytest.mark.parametrize("password", ["secret", "se cret'\"),;@secret", "secret%2F%23secret"])
+def test_credentials_reach_no_file_log_or_message(password, site, local, txl, tmp_path):
+    site.files = {f"{name}?key=secret": content for name, content in site.files.items()}
+    url = site.url.replace("//", f"//me:{password}@") + "/c?key=secret"
     run = tmp_path / "run"
+    from_the_environment = partial(set_data_urls, f"{site.url}/other {site.url}/c?key=secret")
     outcomes = [
-        train(1, tiny_run(url, run, "train.steps=2", "eval.every=2")).ok(),
-        txl("train", run, "--dry-run").ok(),
-        txl("train", run, f"data.path={url.replace('/c', '/absent')}").refused("404"),
+        train(1, tiny_run(url, run, "train.steps=3", "train.stop_at=1", "eval.every=1")).ok(),
+        train(1, [str(run)]).refused("403", "TXL_DATA_URLS"),
+        train(1, [str(run), f"data.path={url}", "train.stop_at=2"]).ok(),
+        train(1, [str(run)], from_the_environment).ok(),
+        txl("train", run, f"data.path={url}", "--dry-run").ok(),
+        txl("train", run, f"data.path={url.replace('/c?', '/absent?')}").refused("404"),
         txl("train", run, f"data.mix={url}").refused("data.mix"),
-        txl("eval", run).ok(),
+        txl("train", run, f"data.pth={url}").refused("data.pth"),
+        txl("eval", run, "--data", url).ok(),
+        txl("eval", run, "--unheard-of", url).ok(2),
         txl("status", run, "--json").ok(),
         txl("export", run, "--out", tmp_path / "model").ok(),
     ]
-    assert not any("secret" in outcome.out + outcome.err for outcome in outcomes)
-    written = [*tmp_path.glob("model/*"), *run.glob("tensorboard/*"), run / "metrics.jsonl"]
-    assert not any(b"secret" in path.read_bytes() for path in written)
+    assert not any("cret" in outcome.out + outcome.err for outcome in outcomes)
+    written = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(b"cret" in path.read_bytes() or "cret" in str(path) for path in written)
+
+
+def set_data_urls(urls):
+    os.environ["TXL_DATA_URLS"] = urls
+
+
+@pytest.mark.parametrize("mark", [*"/?#", "/a?b="])
+def test_a_password_that_makes_its_url_ambiguous_is_refused_unseen(mark, site, txl, tmp_path):
+    url = site.url.replace("//", f"//me:secret{mark}secret@") + "/c"
+    outcome = txl("train", *tiny_run(url, tmp_path / "run")).refused("%2F")
+    assert "secret" not in outcome.out + outcome.err and not site.requests
+
+
+def test_an_at_sign_in_a_path_is_no_credential():
+    assert public_url("https://example.org/set@main/c?key=a@b") == "https://example.org/set@main/c"
 
 
 def test_an_azure_container_is_no_credential():
     url = "abfs://corpora@account.dfs.core.windows.net/wiki"
-    assert without_credentials(f"{url}?sig=secret") == url
+    assert public_url(f"{url}?sig=secret") == url

@@ -109,7 +109,9 @@ def test_rows_of_ids_are_documents_and_come_back_as_an_array(txl, tmp_path, monk
     for array in (np.asfortranarray(images.astype(">i2")), images):
         np.save("a.npy", array)
         txl("prepare", "a.npy", "--tokenizer", "ids", "--out", "data", "--overwrite").ok()
-        assert (all_ids("data") == images.ravel()).all()
+        assert sorted(all_ids("data").reshape(40, 20).tolist()) == sorted(
+            images.reshape(40, 20).tolist()
+        )
     assert txl_dist.Corpus("data").split("train").starts(0, 50).nonzero()[0].tolist() == [0, 20, 40]
 
     train(1, tiny_run(tmp_path / "data", tmp_path / "run", *SMALL)).ok()

@@ -4,6 +4,7 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import torch
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
@@ -58,6 +59,13 @@ def prepared(folder, tokenizer, seed=0):
     text.write_text(prose(seed=seed))
     assert main(["prepare", str(text), "--out", str(out), "--tokenizer", tokenizer]) == 0
     return out
+
+
+def documents_of(corpus, name="train"):
+    split = corpus.split(name)
+    starts = np.flatnonzero(split.starts(0, len(split)))
+    parts = np.split(split.read(0, len(split)), starts)
+    return [corpus.tokenizer.decode(part.tolist()).decode() for part in parts if len(part)]
 
 
 def tiny_run(corpus, folder, *overrides):

@@ -13,6 +13,8 @@ class Handler(BaseHTTPRequestHandler):
         fault = site.faults[path].popleft() if site.faults[path] else None
         if fault == "stall":
             return site.closing.wait()
+        if any(name.startswith(f"{path}?key=") for name in site.files):  # it needs a key
+            return self.send_error(403)
         if fault == "busy" or path not in site.files or "urllib" in self.headers["User-Agent"]:
             return self.send_error(503 if fault else 404)
         content, start = site.files[path], 0

@@ -5,10 +5,10 @@ txl prepare NAME --out DIR          enwik8, text8, wikitext-2, wikitext-103, ptb
 """
 
 import argparse
+import os
 import signal
 import sys
 from contextlib import ExitStack
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,14 +20,16 @@ from txl_dist.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
     from txl_dist.data.corpus import Corpus
+    from txl_dist.data.prepare.catalog import Source
+    from txl_dist.data.prepare.own_text import Documents, Tally
     from txl_dist.data.prepare.vocabulary import VocabularyBuilder
-    from txl_dist.data.sources.documents import Sources
     from txl_dist.data.tokenizers import Tokenizer
 
+_MOST_ROWS = 12
 _SAMPLE_RATES = range(1000, 384_001)
 _FOR_OWN_TEXT = (
     "tokenizer", "valid", "test", "encoding", "text_field", "vocab_size", "min_count",
-    "sample_rate", "separator", "skip_bad_records", "raw",
+    "sample_rate", "separator", "skip_bad_records", "raw", "resplit",
 )  # fmt: skip
 _FOR_BENCHMARKS = ("from", "mirror", "accept_non_canonical", "protocol", "shuffles")
 
@@ -59,8 +61,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"--{split}",
             action="append",
             metavar="PATH",
-            help=f"the {split} text; with neither, both are cut from the end of each source",
+            help=f"the {split} text; by default, 5%% of the documents",
         )
+    own.add_argument(
+        "--resplit", action="store_true", help="ignore the splits that the files' names declare"
+    )
     add_reading(own)
     own.add_argument(
         "--vocab-size", type=whole_number(3), metavar="N", help="at most; 32000 for bpe"
@@ -125,23 +130,19 @@ def _benchmark(args: argparse.Namespace) -> "Corpus":
 
 def _own_text(args: argparse.Namespace) -> "Corpus":
     from txl_dist.data.corpus import CORPUS
-    from txl_dist.data.prepare.pipeline import prepare
+    from txl_dist.data.prepare.own_text import Documents, prepare_documents
     from txl_dist.data.prepare.tokenize import reading_for
     from txl_dist.data.prepare.vocabulary import FixedVocabulary
     from txl_dist.data.sources.documents import Sources
-    from txl_dist.data.sources.paths import find_files, rereadable
+    from txl_dist.data.sources.paths import rereadable
 
     hint = did_you_mean(args.sources[0], NAMES)
     _refuse(args, _FOR_BENCHMARKS, f"to your own text, only to a benchmark. {hint[:-1]}")
     CORPUS.check_free(args.out, args.overwrite)
     try:
-        training = [(i, path) for i, name in enumerate(args.sources) for path in find_files([name])]
+        sources, paths, source_of = _files(args)
     except UserError as error:
         raise UserError(f"{error} {hint if hint.startswith('Did') else ''}".strip()) from None
-    held_out = {
-        name: find_files(vars(args)[name]) for name in ("valid", "test") if vars(args)[name]
-    }
-    source_of, paths = zip(*_without(training, [*chain(*held_out.values())], args.out), strict=True)
     tokenizer = _fixed_tokenizer(args)
     content = tokenizer.content if tokenizer else "ids" if args.tokenizer == "ids" else "text"
     if content != "text":
@@ -151,13 +152,67 @@ def _own_text(args: argparse.Namespace) -> "Corpus":
     separator = _separator(args.separator, content)
     with ExitStack() as stack:
         if args.tokenizer == "bpe" and not args.vocab:  # its merges take a pass of their own
-            paths = tuple(stack.enter_context(rereadable(paths, args.out.resolve())))
-        splits = {"train": Sources(paths, label="train", source_of=source_of, **options)}
-        splits |= {name: Sources(own, label=name, **options) for name, own in held_out.items()}
+            paths = stack.enter_context(rereadable(paths, args.out.resolve()))
+        each = Sources(paths, source_of=source_of, **options)
+        documents = Documents(each, sources, by_names=not args.resplit)
         vocabulary = (
-            FixedVocabulary(tokenizer) if tokenizer else _vocabulary(args, splits, separator)
+            FixedVocabulary(tokenizer) if tokenizer else _vocabulary(args, documents, separator)
         )
-        return prepare(splits, vocabulary, args.out, overwrite=args.overwrite, separator=separator)
+        corpus, tally = prepare_documents(
+            documents, vocabulary, args.out, overwrite=args.overwrite, separator=separator
+        )
+    console.table("Tokens by source, and in how many documents", _rows(sources, tally))
+    if named := tally.held_out_by_name:
+        log.info(
+            f"Files such as {', '.join(named[:3])} are held out because of their names. "
+            "If they are not a data set's own splits, pass --resplit."
+        )
+    return corpus
+
+
+def _files(args: argparse.Namespace) -> tuple[list["Source"], list[Path], list[int]]:
+    """The sources, their files, and each file's source. A split has a file only once."""
+    from txl_dist.data.prepare.catalog import Source
+    from txl_dist.data.prepare.splits import Role
+    from txl_dist.data.sources.paths import find_files
+
+    named = {Role.TRAIN: args.sources, Role.VALID: args.valid or [], Role.TEST: args.test or []}
+    sources = [Source(name, role) for role, names in named.items() for name in names]
+    found: dict[tuple[Role, Path], tuple[Path, int]] = {}
+    for number, source in enumerate(sources):
+        for path in find_files([source.name]):
+            found.setdefault((source.role, path.resolve()), (path, number))
+    # A folder of training text may hold the held-out files too, or an earlier result.
+    out = args.out.resolve()
+    held_out = {real for role, real in found if role != Role.TRAIN}
+    kept = [
+        pair
+        for (role, real), pair in found.items()
+        if role != Role.TRAIN or not (real in held_out or real.parent == out)
+    ]
+    if not any(sources[number].role == Role.TRAIN for _, number in kept):
+        raise UserError("Every training file is also in --valid, --test or --out. Name others.")
+    return sources, [path for path, _ in kept], [number for _, number in kept]
+
+
+def _rows(sources: list["Source"], tally: "Tally") -> list[dict[str, str]]:
+    """A row for each source. Many, as from a shell's glob, share rows by folder."""
+    names = [source.name for source in sources]
+    if len(names) > _MOST_ROWS:
+        names = [str(Path(name).parent / "*") for name in names]
+    shown = set(list(dict.fromkeys(names))[:_MOST_ROWS])
+    numbers_of: dict[str, list[int]] = {}
+    for number, name in enumerate(names):
+        numbers_of.setdefault(name if name in shown else "all others", []).append(number)
+    rows = []
+    for name, own in numbers_of.items():
+        row = {"source": os.fsencode(name).decode(errors="replace")}
+        for split, tokens in tally.tokens.items():
+            row[split] = f"{tokens[own].sum():,} in {tally.documents[split][own].sum():,}"
+        if (left_out := tally.documents["left out"]).any():
+            row["documents left out"] = f"{left_out[own].sum():,}"
+        rows.append(row)
+    return rows
 
 
 def _fixed_tokenizer(args: argparse.Namespace) -> "Tokenizer | None":
@@ -185,20 +240,17 @@ def _fixed_tokenizer(args: argparse.Namespace) -> "Tokenizer | None":
 
 
 def _vocabulary(
-    args: argparse.Namespace, splits: dict[str, "Sources"], separator: bytes
+    args: argparse.Namespace, documents: "Documents", separator: bytes
 ) -> "VocabularyBuilder":
     from txl_dist.data.prepare import vocabulary
-    from txl_dist.data.prepare.pipeline import HELD_OUT_SHARE
-    from txl_dist.data.tokenizers.bpe import train_subwords
+    from txl_dist.data.prepare.own_text import learn_from_training_text
 
     if args.tokenizer == "ids":
         return vocabulary.IdsVocabulary()
     if args.tokenizer == "bpe":
-        share = 1 - 2 * HELD_OUT_SHARE if len(splits) == 1 else 1
         special = separator.decode() if separator.strip() else None
-        return vocabulary.FixedVocabulary(
-            train_subwords(splits["train"], args.vocab_size, share, special)
-        )
+        subwords = learn_from_training_text(documents, args.vocab_size, special)
+        return vocabulary.FixedVocabulary(subwords)
     kind = vocabulary.WordVocabulary if args.tokenizer == "word" else vocabulary.CharVocabulary
     return kind(vocabulary.Limits(args.vocab_size, args.min_count or 1))
 
@@ -212,24 +264,6 @@ def _separator(text: str | None, content: str) -> bytes:
     if content == "sound" or not text.isdecimal() or int(text) >= MOST_IDS:
         raise UserError("--separator must be an id for ids, and does not apply to sound.")
     return int(text).to_bytes(4, "little")
-
-
-def _without(
-    training: list[tuple[int, Path]], held_out: list[Path], out: Path
-) -> list[tuple[int, Path]]:
-    """The training files, less the validation text or earlier results that a folder may hold."""
-    unwanted = {path.resolve() for path in held_out}
-    out = out.resolve()
-    kept = [
-        (i, p) for i, p in training if p.resolve() not in unwanted and p.resolve().parent != out
-    ]
-    if kept and len(kept) < len(training):
-        log.info(
-            f"Not training on {len(training) - len(kept)} file(s) of --valid, --test or --out."
-        )
-    if not kept:
-        log.warning("The training text is also the validation or test text.")
-    return kept or training
 
 
 def _read_vocabulary(path: Path, kind: str | None) -> "Tokenizer":
@@ -249,7 +283,7 @@ def _read_vocabulary(path: Path, kind: str | None) -> "Tokenizer":
     elif path.is_dir():
         from txl_dist.checkpoint.store import open_model
 
-        tokenizer = open_model(path).tokenizer
+        tokenizer = open_model(path, diverged_too=True).tokenizer
     elif path.suffix.lower() == ".json":
         tokenizer = SubwordTokenizer.from_file(path)
     else:

@@ -1,6 +1,5 @@
 """A prepared corpus: tokens by offset, a vocabulary and a fingerprint. It hides the shards."""
 
-import math
 import threading
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -18,9 +17,11 @@ from txl_dist.data.shards import Chunk, open_shard
 from txl_dist.data.tokenizers import VOCAB_FILE, Tokenizer, load_tokenizer
 from txl_dist.errors import DamagedError, UserError, did_you_mean
 
-CORPUS = files.Format("txl_dist corpus", version=2)
+CORPUS = files.Format("txl_dist corpus", version=3)
 SPLITS = ("train", "valid", "test")
 OPEN_SHARDS = 512  # each holds a file descriptor, and the usual limit is 1,024
+
+LEAVES_TEXT_OUT = "the tokens leave out some of the text, such as its spacing or letter case"
 
 _Stamp = tuple[int, ...]
 
@@ -31,6 +32,10 @@ class MissingCorpusError(UserError):
 
 class Tokens(ABC):
     """A stream of token ids. Reads wrap around its end."""
+
+    byte_share = 1.0  # see `Tokenizer.byte_share`
+    separator_share = 0.0  # of the tokens
+    no_bpb: str | None = None  # why the text's bytes cannot be counted, if they cannot
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -52,11 +57,6 @@ class Tokens(ABC):
             marks[chunk.starts[first:last].astype(np.int64) - start + done] = True
             done += stop - start
         return marks
-
-    def count(self, token: int, offset: int) -> int:
-        """How often `token` occurs from `offset` to the end."""
-        spans = self._spans(offset, len(self) - offset)
-        return sum(int((chunk.tokens[start:stop] == token).sum()) for chunk, start, stop in spans)
 
     def _spans(self, offset: int, count: int) -> Iterator[tuple[Chunk, int, int]]:
         while count > 0:
@@ -87,6 +87,12 @@ class Split(Tokens):
         self._corpus = corpus
         self._length: int = description["tokens"]
         self._shards: list[str] = description["shards"]
+        self.separator_share = description.get("separator_tokens", 0) / (self._length - 1)
+        self.byte_share = description.get("byte_share") or 1.0
+        if "byte_share" not in description:
+            self.no_bpb = "the corpus does not record how many bytes this split's text has"
+        elif description["byte_share"] is None:
+            self.no_bpb = LEAVES_TEXT_OUT
 
     def __len__(self) -> int:
         return self._length
@@ -99,10 +105,9 @@ class Split(Tokens):
             self._corpus.will_need(self._shards[(shard + 1) % len(self._shards)])
         return chunks[chunk], within_chunk
 
-    def check(self, tokens: int | None = None) -> None:
-        """Verifies the shards that hold the first `tokens`, or all."""
-        end = min(len(self), tokens or len(self))
-        for name in self._shards[: math.ceil(end / self._corpus.manifest["shard_tokens"])]:
+    def check(self) -> None:
+        """Verifies its shards."""
+        for name in self._shards:
             self._corpus.shard(name)
             PROGRESS.mark()
 
@@ -151,7 +156,10 @@ class Corpus:
             fix = f"Prepare it again with --{name} PATH."
             fix = fix if name in SPLITS else did_you_mean(name, SPLITS)
             raise UserError(f"{self.location} has no {name} split. {fix}")
-        return Split(self, self.manifest["splits"][name])
+        description = self.manifest["splits"][name]
+        if name != "train" and "byte_share" not in description and self._spells_only_its_text(name):
+            description["byte_share"] = 1.0
+        return Split(self, description)
 
     def shard(self, name: str) -> list[Chunk]:
         chunks = self._open.get(name)
@@ -175,6 +183,14 @@ class Corpus:
 
     def will_need(self, name: str) -> None:
         """A hint that a shard is read soon. A local one needs no fetching."""
+
+    def _spells_only_its_text(self, name: str) -> bool:
+        """For a corpus before version 3: whether a split has no separator, and has lost no text."""
+        if self.tokenizer.content != "text" or not self.tokenizer.keeps_any_text:
+            return False
+        shards = self.manifest["splits"][name]["shards"]
+        starts = (chunk.starts for shard in shards for chunk in self.shard(shard))
+        return bool(self.dataset) or not (next(starts).any() or any(map(len, starts)))
 
     def _find(self, location: str | Path) -> tuple[str, dict[str, Any]]:
         """The location in full, and its manifest."""

@@ -13,13 +13,18 @@ from typing import IO, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from txl_dist import files
-from txl_dist.errors import RunError, UserError, one_line, without_credentials
+from txl_dist.errors import RunError, UserError, one_line
+from txl_dist.urls import is_ambiguous, is_http, public_url
 
 T = TypeVar("T")
 
 PAUSES_S = (0.5, 1, 2, 4, 8)  # between tries that bring nothing new
 TIMEOUT_S = 60
 LARGEST_DOCUMENT = 1 << 28  # for `fetch`, which holds it in memory
+_NO_CREDENTIALS = (
+    " No run stores a password or token. Give the whole URL again, in the command or in the "
+    "variable TXL_DATA_URLS."
+)
 
 
 class Checksum(NamedTuple):
@@ -28,14 +33,6 @@ class Checksum(NamedTuple):
 
     def matches(self, path: Path) -> bool:
         return path.is_file() and files.digest(path, self.algorithm) == self.value
-
-
-def is_url(text: str) -> bool:
-    return "://" in text
-
-
-def is_http(url: str) -> bool:
-    return url.lower().startswith(("http://", "https://"))
 
 
 def partial_download(path: Path) -> Path:
@@ -152,9 +149,7 @@ def _open_in_store(url: str) -> Iterator[IO[bytes]]:
         raise
     except Exception as error:  # each store raises its own
         reason = one_line(error)
-        for secret in set(re.split(r"[:@?&=/]", url)) - set(
-            re.split(r"[:/]", without_credentials(url))
-        ):
+        for secret in set(re.split(r"[:@?&=/]", url)) - set(re.split(r"[:/]", public_url(url))):
             reason = reason.replace(secret, "***") if len(secret) > 3 else reason
         if isinstance(error, ImportError | ValueError | FileNotFoundError | PermissionError):
             raise UserError(f"{url} could not be read ({reason}).") from None
@@ -162,6 +157,11 @@ def _open_in_store(url: str) -> Iterator[IO[bytes]]:
 
 
 def _retrying(url: str, attempt: Callable[[], T], progress: Callable[[], int]) -> T:
+    if is_ambiguous(url):
+        raise UserError(
+            "The URL has an @ after one of / ? #, so its login cannot be told from its path. In a "
+            "password or a token, write / ? # @ as %2F %3F %23 %40."
+        )
     failures = 0
     furthest = progress()
     while True:
@@ -170,7 +170,8 @@ def _retrying(url: str, attempt: Callable[[], T], progress: Callable[[], int]) -
         except (OSError, http.client.HTTPException) as error:
             status = getattr(error, "code", 0)
             if 400 <= status < 500 and status not in (408, 429):
-                raise UserError(f"{url} could not be fetched: {error}.") from None
+                advice = _NO_CREDENTIALS * (status in (401, 403) and url == public_url(url))
+                raise UserError(f"{url} could not be fetched: {error}.{advice}") from None
             if progress() > furthest:
                 failures = 0
                 furthest = progress()

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from txl_dist import files
 from txl_dist.data.corpus import Corpus, Split
-from txl_dist.errors import UserError, without_credentials
+from txl_dist.errors import UserError
+from txl_dist.urls import public_url
 
 
 class Part(NamedTuple):
@@ -43,7 +44,7 @@ class Mixture(Corpus):
                     f"Prepare one again with: txl prepare ... --vocab {first.location}"
                 )
         counts = share_lanes(list(weights.values()), lanes)
-        names = [PurePosixPath(without_credentials(corpus.location)).name for corpus in weights]
+        names = [PurePosixPath(public_url(corpus.location)).name for corpus in weights]
         if len(set(names)) < len(names):
             names = [f"{number}-{name}" for number, name in enumerate(names, start=1)]
         blocks = (range(end - n, end) for end, n in zip(accumulate(counts), counts, strict=True))

@@ -17,9 +17,10 @@ from filelock import FileLock, Timeout
 from txl_dist import files
 from txl_dist.cluster.progress import PROGRESS
 from txl_dist.data.corpus import CORPUS, Corpus
-from txl_dist.data.download import Checksum, download, fetch, is_http, partial_download
+from txl_dist.data.download import Checksum, download, fetch, partial_download
 from txl_dist.data.shards import Chunk
 from txl_dist.errors import DamagedError, TxlError, UserError
+from txl_dist.urls import is_http
 
 
 class RemoteCorpus(Corpus):

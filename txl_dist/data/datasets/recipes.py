@@ -14,7 +14,9 @@ from txl_dist.data.corpus import CORPUS, SPLITS, Corpus
 from txl_dist.data.datasets import pg19
 from txl_dist.data.datasets.catalog import CATALOG
 from txl_dist.data.datasets.obtain import Copy, download_dataset, find_copy
-from txl_dist.data.prepare.pipeline import held_out_size, prepare
+from txl_dist.data.prepare.pipeline import prepare
+from txl_dist.data.prepare.splits import held_out_size
+from txl_dist.data.prepare.tokenize import pieces_of
 from txl_dist.data.prepare.vocabulary import (
     FixedVocabulary,
     Limits,
@@ -26,7 +28,7 @@ from txl_dist.data.sources.archives import BLOCK_BYTES
 from txl_dist.data.sources.documents import Document, Sources
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.data.tokenizers.basic import ByteTokenizer, WordTokenizer
-from txl_dist.data.tokenizers.bpe import train_subwords
+from txl_dist.data.tokenizers.bpe import SubwordTokenizer, learn_subwords, sample_of
 from txl_dist.errors import RunError, UserError
 
 LM1B_SHUFFLES = 4
@@ -146,7 +148,8 @@ def _books(request: Request, copy: Copy) -> _Recipe:
     if copy.flaws:
         words = {s: sum(len(book.read_bytes().split()) for book in copy.files[s]) for s in words}
         log.info("Word-level perplexity will count this copy's words between whitespace.")
-    tokenizer = request.tokenizer or train_subwords(splits["train"])
+    books = pieces_of(splits["train"], SubwordTokenizer)
+    tokenizer = request.tokenizer or learn_subwords(sample_of(books))
     return _Recipe(splits, FixedVocabulary(tokenizer), {"words": words})
 
 

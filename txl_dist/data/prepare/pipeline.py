@@ -1,28 +1,35 @@
-"""Turns documents into a prepared corpus: tokenize, split, choose the vocabulary, write shards."""
+"""Turns splits of text into a prepared corpus: tokenize, choose the vocabulary, write shards."""
 
 import hashlib
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from txl_dist import console, files
-from txl_dist.data.corpus import CORPUS, SPLITS, Corpus
+from txl_dist.data.corpus import CORPUS, Corpus
 from txl_dist.data.prepare.spool import Spool, TokenRange, shuffled_sentences
-from txl_dist.data.prepare.tokenize import tokenize
+from txl_dist.data.prepare.tokenize import pieces_of, tokenize
 from txl_dist.data.prepare.vocabulary import VocabularyBuilder
 from txl_dist.data.shards import Chunk, token_dtype, write_shard
 from txl_dist.data.sources.documents import Document
+from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.errors import UserError
 
 CHUNK_TOKENS = 1 << 20
 CHUNKS_PER_SHARD = 16
-HELD_OUT_SHARE = 0.05
-HELD_OUT_AT_MOST = 5_000_000  # each of valid and test, when they are cut
+
+
+class Text(NamedTuple):
+    """A split's tokens, and what is needed to count its text's own bytes."""
+
+    tokens: TokenRange
+    whole_bytes: int | None  # of its whole documents; None if the tokens leave some text out
+    ends: TokenRange | None = None  # its parts of other documents
+    separator_tokens: int = 0
 
 
 def prepare(
@@ -33,9 +40,8 @@ def prepare(
     overwrite: bool = False,
     shuffles: int = 0,
     dataset: dict[str, Any] | None = None,
-    separator: bytes = b"",
 ) -> Corpus:
-    """`splits` has "train". If it has nothing else, valid and test are cut from each source's end.
+    """Writes the splits exactly as they are given, as a benchmark needs.
 
     With `shuffles`, the training split holds its lines that many times, each in another order.
     """
@@ -44,58 +50,41 @@ def prepare(
         def new_spool() -> Spool:
             return spools.enter_context(Spool(vocabulary.dtype, folder))
 
-        if separator:
-            vocabulary.reserve(separator)
-        ranges: dict[str, TokenRange] = {}
+        texts = {}
         for name, documents in splits.items():
             spool = new_spool()
-            sources = tokenize(documents, vocabulary, spool, parallel=True, separator=separator)
-            ranges |= (
-                _hold_out(spool, sources) if len(splits) == 1 else {name: TokenRange.whole(spool)}
-            )
-        for name, tokens in ranges.items():
-            if tokens.length < 2:
-                raise UserError(f"The {name} text has fewer than 2 tokens: nothing to predict.")
-        if shuffles:
+            size = tokenize(pieces_of(documents, vocabulary.kind), vocabulary, spool, parallel=True)
+            texts[name] = Text(TokenRange.whole(spool), size)
+        if shuffles and texts["train"].tokens.length:
             (line_end,) = vocabulary.provisional_ids(vocabulary.scan([b"\n"]))
-            ranges["train"] = shuffled_sentences(
-                ranges["train"].spool, line_end, shuffles, new_spool()
-            )
-        _write(folder, ranges, vocabulary, dataset)
+            lines = texts["train"].tokens.spool
+            texts["train"] = Text(shuffled_sentences(lines, line_end, shuffles, new_spool()), None)
+        write_corpus(folder, texts, vocabulary, dataset)
     return Corpus(out)
 
 
-def held_out_size(total: int) -> int:
-    return max(min(round(total * HELD_OUT_SHARE), HELD_OUT_AT_MOST), 2)
-
-
-def _hold_out(spool: Spool, source_starts: list[int]) -> dict[str, TokenRange]:
-    """Each source gives to valid and test in proportion to its length."""
-    each = held_out_size(spool.length)
-    if spool.length < 3 * each:
-        raise UserError(f"The text has {spool.length} tokens, too few for train, valid and test.")
-    parts: dict[str, list[range]] = {name: [] for name in SPLITS}
-    for start, stop in pairwise([*source_starts, spool.length]):
-        count = min(math.ceil(each * (stop - start) / spool.length), (stop - start) // 3)
-        edges = pairwise([start, stop - 2 * count, stop - count, stop])
-        for name, (first, last) in zip(SPLITS, edges, strict=True):
-            parts[name].append(range(first, last))
-    return {name: TokenRange(spool, own) for name, own in parts.items()}
-
-
-def _write(
+def write_corpus(
     folder: Path,
-    ranges: dict[str, TokenRange],
+    texts: Mapping[str, Text],
     vocabulary: VocabularyBuilder,
-    dataset: dict[str, Any] | None,
+    dataset: dict[str, Any] | None = None,
+    separator: bytes = b"",
 ) -> None:
-    training_ids = (chunk.tokens for chunk in ranges["train"].chunks(CHUNK_TOKENS))
+    for name, text in texts.items():
+        if text.tokens.length < 2:
+            raise UserError(f"The {name} text has fewer than 2 tokens: nothing to predict.")
+    training_ids = (chunk.tokens for chunk in texts["train"].tokens.chunks(CHUNK_TOKENS))
     tokenizer, final_ids = vocabulary.finish(training_ids)
+    if separator.strip() and tokenizer.content == "text":
+        tokenizer.separator = separator.decode()
     final_ids = final_ids.astype(token_dtype(len(tokenizer)))
-    splits = {
-        name: _write_split(folder, name, part, final_ids, tokenizer.unknown)
-        for name, part in ranges.items()
-    }
+    splits = {}
+    for name, text in texts.items():
+        splits[name] = _write_split(folder, name, text.tokens, final_ids, tokenizer.unknown)
+        if name != "train" and tokenizer.content == "text":
+            splits[name]["byte_share"] = _byte_share(text, tokenizer, final_ids)
+        if name != "train" and text.separator_tokens:
+            splits[name]["separator_tokens"] = text.separator_tokens
     shards = [shard for split in splits.values() for shard in split["shards"]]
     contents = {name: split["sha256"] for name, split in splits.items()}
     manifest = {
@@ -110,6 +99,16 @@ def _write(
         | {shard: files.file_digest(folder / shard) for shard in shards},
     }
     CORPUS.write(folder, manifest)
+
+
+def _byte_share(text: Text, tokenizer: Tokenizer, final_ids: np.ndarray) -> float | None:
+    def ids(tokens: TokenRange) -> Iterator[np.ndarray]:
+        return (final_ids[chunk.tokens] for chunk in tokens.chunks(CHUNK_TOKENS))
+
+    if text.whole_bytes is None:
+        return None
+    in_ends = sum(tokenizer.spelled_bytes(ids(text.ends))) if text.ends else 0
+    return tokenizer.byte_share(text.whole_bytes + in_ends, ids(text.tokens))
 
 
 def _write_split(

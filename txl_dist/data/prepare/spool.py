@@ -2,7 +2,7 @@
 
 import tempfile
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -28,6 +28,10 @@ class Spool:
     def __exit__(self, *error: object) -> None:
         self._file.close()
 
+    @property
+    def starts(self) -> np.ndarray:
+        return np.array(self._starts, np.int64)
+
     def append(self, ids: np.ndarray, starts: Iterable[int] = ()) -> None:
         """`starts` are the places in `ids` where a document begins."""
         self._starts.extend(self.length + start for start in starts)
@@ -47,42 +51,47 @@ class Spool:
         return np.memmap(self._file, self._dtype, "r") if self.length else np.empty(0, self._dtype)
 
     def mapped(self) -> ArrayTokens:
-        return ArrayTokens(self.array(), np.array(self._starts))
+        return ArrayTokens(self.array(), self.starts)
 
 
 class TokenRange(NamedTuple):
-    """The parts of a spool that become one split."""
+    """The parts of a spool that become one split, with `separator` between them."""
 
     spool: Spool
-    parts: Sequence[range]
+    parts: np.ndarray  # [n, 2]: where each starts and stops
+    separator: np.ndarray = np.empty(0, np.uint8)
 
     @classmethod
     def whole(cls, spool: Spool) -> "TokenRange":
-        return cls(spool, [range(spool.length)])
+        return cls(spool, np.array([[0, spool.length]]))
 
     @property
     def length(self) -> int:
-        return sum(map(len, self.parts))
+        return int(np.diff(self.parts).sum()) + len(self.separator) * max(len(self.parts) - 1, 0)
 
     def chunks(self, size: int) -> Iterator[Chunk]:
-        """Of `size` tokens each, but for the last. Where two parts meet, a document begins."""
+        """Of `size` tokens each, but for the last. Each part after the first begins a document."""
         tokens: list[np.ndarray] = []
         starts: list[np.ndarray] = []
         held = 0
-        for number, part in enumerate(self.parts):
-            at = part.start
-            while at < part.stop:
-                piece = self.spool.read(at, min(at + size - held, part.stop))
-                is_joint = number > 0 and at == part.start
-                tokens.append(piece.tokens)
-                starts.append(held + (np.union1d([0], piece.starts) if is_joint else piece.starts))
-                at += len(piece.tokens)
-                held += len(piece.tokens)
-                if held == size:
-                    yield Chunk(np.concatenate(tokens), np.concatenate(starts))
-                    tokens, starts, held = [], [], 0
+        for piece in self._pieces(size):
+            tokens.append(piece.tokens)
+            starts.append(piece.starts + held)
+            held += len(piece.tokens)
+            while held >= size:
+                ids, marks = np.concatenate(tokens), np.unique(np.concatenate(starts))
+                yield Chunk(ids[:size], marks[marks < size])
+                tokens, starts, held = [ids[size:]], [marks[marks >= size] - size], held - size
         if held:
-            yield Chunk(np.concatenate(tokens), np.concatenate(starts))
+            yield Chunk(np.concatenate(tokens), np.unique(np.concatenate(starts)))
+
+    def _pieces(self, size: int) -> Iterator[Chunk]:
+        joint = Chunk(self.separator, np.array([len(self.separator)]))
+        for number, (start, stop) in enumerate(self.parts):
+            if number:
+                yield joint
+            for at in range(start, stop, size):
+                yield self.spool.read(at, min(at + size, stop))
 
 
 TOKENS_AT_ONCE = 1 << 24

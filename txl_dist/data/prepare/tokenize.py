@@ -6,59 +6,62 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from txl_dist.data.corpus import Tokens
+from txl_dist.data.corpus import LEAVES_TEXT_OUT, Tokens
 from txl_dist.data.prepare.parallel import ordered_map
-from txl_dist.data.prepare.spool import Spool
+from txl_dist.data.prepare.spool import Spool, TokenRange
 from txl_dist.data.prepare.vocabulary import FixedVocabulary, VocabularyBuilder
 from txl_dist.data.sources.documents import Document, Sources
 from txl_dist.data.sources.paths import find_files
 from txl_dist.data.tokenizers import Tokenizer
+from txl_dist.data.tokenizers.base import own_length
 
 BATCH_BYTES = 1 << 20
 
 
 def tokenize(
-    documents: Iterable[Document],
+    documents: Iterable[Iterable[bytes]],
     vocabulary: VocabularyBuilder,
     spool: Spool,
-    parallel: bool,
+    parallel: bool = False,
     separator: bytes = b"",
-) -> list[int]:
-    """Returns the place in the spool at which each source begins."""
-    # For each batch under way: the pieces that begin a document, and those that begin a source.
-    marks: deque[tuple[list[int], list[int]]] = deque()
+) -> int | None:
+    """Takes each document's pieces. Returns their bytes, or None if the tokens leave some out."""
+    firsts: deque[list[int]] = deque()  # for each batch under way, the pieces that begin a document
+    own_bytes = 0
 
     def batches() -> Iterator[list[bytes]]:
+        nonlocal own_bytes
         batch: list[bytes] = []
         size = 0
-        source = None
-        for document in documents:
-            pieces = vocabulary.kind.pieces(document.blocks, document.name, document.encoding)
+        for pieces in documents:
             for number, piece in enumerate(pieces):
                 if size >= BATCH_BYTES:
                     yield batch
                     batch = []
                     size = 0
                 if not batch:
-                    marks.append(([], []))
+                    firsts.append([])
                 if number == 0:
-                    batch += [separator] if separator and source is not None else []
-                    marks[-1][0].append(len(batch))
-                    marks[-1][1].extend([len(batch)] if document.source != source else [])
-                    source = document.source
+                    batch += [separator] if separator and own_bytes else []
+                    firsts[-1].append(len(batch))
                 batch.append(piece)
                 size += len(piece)
+                own_bytes += own_length(piece)
         if batch:
             yield batch
 
-    source_starts = []
+    keeps_all = True
     for scanned in (ordered_map if parallel else map)(vocabulary.scan, batches()):
         offsets = [0, *accumulate(scanned.lengths)]
-        first_of_documents, first_of_sources = marks.popleft()
-        source_starts += [spool.length + offsets[piece] for piece in first_of_sources]
-        starts = [offsets[piece] for piece in first_of_documents]
+        starts = [offsets[piece] for piece in firsts.popleft()]
         spool.append(vocabulary.provisional_ids(scanned), starts)
-    return source_starts
+        keeps_all &= scanned.keeps_all
+    return own_bytes if keeps_all else None
+
+
+def pieces_of(documents: Iterable[Document], kind: type[Tokenizer]) -> Iterator[Iterator[bytes]]:
+    """Each document's pieces, as a tokenizer of that kind gets them."""
+    return (kind.pieces(one.blocks, one.name, one.encoding) for one in documents)
 
 
 def sources_of(path: str | Path, tokenizer: Tokenizer, **options: Any) -> Sources:
@@ -76,13 +79,14 @@ def reading_for(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def tokenize_sources(sources: Sources, tokenizer: Tokenizer) -> Tokens:
+def tokenize_sources(documents: Iterable[Document], tokenizer: Tokenizer) -> Tokens:
     vocabulary = FixedVocabulary(tokenizer)
     with Spool(vocabulary.dtype) as spool:
-        tokenize(sources, vocabulary, spool, parallel=False)
-        return spool.mapped()
-
-
-def clean_documents(sources: Sources, tokenizer: Tokenizer) -> Iterator[Iterator[bytes]]:
-    """Each document's pieces, as the tokenizer would get them."""
-    return (tokenizer.pieces(one.blocks, one.name, one.encoding) for one in sources)
+        own_bytes = tokenize(pieces_of(documents, type(tokenizer)), vocabulary, spool)
+        text = spool.mapped()
+        if own_bytes is None:
+            text.no_bpb = LEAVES_TEXT_OUT
+        elif tokenizer.content == "text":
+            chunks = TokenRange.whole(spool).chunks(BATCH_BYTES)
+            text.byte_share = tokenizer.byte_share(own_bytes, (chunk.tokens for chunk in chunks))
+        return text

@@ -29,6 +29,7 @@ class Scanned(NamedTuple):
     ids: np.ndarray
     lengths: list[int]  # of each piece, in tokens
     words: Sequence[str] = ()  # what the ids stand for, if they are this batch's own
+    keeps_all: bool = True  # see `Tokenizer.keeps`
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ class FixedVocabulary(VocabularyBuilder):
         self.dtype = token_dtype(len(tokenizer))
 
     def scan(self, pieces: list[bytes]) -> Scanned:
-        return _joined(list(map(self._tokenizer.encode_bytes, pieces)))
+        scanned = _joined(list(map(self._tokenizer.encode_bytes, pieces)))
+        return scanned._replace(keeps_all=all(map(self._tokenizer.keeps, pieces)))
 
     def finish(self, training_ids: Iterable[np.ndarray]) -> tuple[Tokenizer, np.ndarray]:
         return self._tokenizer, np.arange(len(self._tokenizer))
@@ -141,10 +143,11 @@ class WordVocabulary(VocabularyBuilder):
         return WordVocabulary, (self._limits,)  # a worker has no use for the words seen
 
     def scan(self, pieces: list[bytes]) -> Scanned:
-        each = list(map(WordTokenizer([]).split, pieces))
+        tokenizer = WordTokenizer([])
+        each = list(map(tokenizer.split, pieces))
         numbers = _numbering()
         ids = np.fromiter(map(numbers.__getitem__, chain.from_iterable(each)), self.dtype)
-        return Scanned(ids, list(map(len, each)), list(numbers))
+        return Scanned(ids, list(map(len, each)), list(numbers), all(map(tokenizer.keeps, pieces)))
 
     def provisional_ids(self, scanned: Scanned) -> np.ndarray:
         return np.fromiter(map(self._seen.__getitem__, scanned.words), self.dtype)[scanned.ids]

@@ -29,6 +29,7 @@ class Document(NamedTuple):
     blocks: Iterable[bytes]
     encoding: str | None = None
     source: int = 0  # which of the sources that the user named it comes from
+    file: str = ""  # the file or the archive's member that holds it
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,10 @@ class Sources:
                 source = self.source_of[number] if self.source_of else 0
                 with path.open("rb") as file:
                     done = bar.done
-                    for name, blocks, encoding, _ in reader.read(file, path):
+                    for name, blocks, encoding, _, member in reader.read(file, path):
                         found = True
                         shown = _showing_progress(blocks, file, bar, done)
-                        yield Document(name, shown, encoding, source)
+                        yield Document(name, shown, encoding, source, member or name)
                     bar.advance(done + path.stat().st_size - bar.done)
         reader.report(found)
 
@@ -154,7 +155,7 @@ class _Reader:
             yield Document(name, blocks, sources.encoding)
         elif kinds.is_parquet(name, start):
             with self._on_disk(stream, name, depth) as path:
-                yield from _documents(self._records.parquet(path, name))
+                yield from _documents(self._records.parquet(path, name), name)
         elif self._is_unwanted_binary(name, start):
             if kinds.may_be_text(name):
                 raise UserError(
@@ -168,9 +169,10 @@ class _Reader:
             text = files.decode(blocks, name, sources.encoding, lenient=sources.skip_bad_records)
             opening = kinds.opening(start)
             if re.match(rb"\[|\{\s*\n", opening):
-                yield from _documents(self._records.json_values(text, name, opening[:1] == b"["))
+                texts = self._records.json_values(text, name, opening[:1] == b"[")
             else:
-                yield from _documents(self._records.json_lines(text, name))
+                texts = self._records.json_lines(text, name)
+            yield from _documents(texts, name)
         else:
             if kinds.opens_as_json(start):
                 log.warning(f"{name} is read as text. If it holds records, give --text-field.")
@@ -223,7 +225,7 @@ class _Reader:
                 continue
             if suffix == ".json":
                 content = b"".join(self._limit.blocks(stream, inner))
-                documents = _documents(self._records.json_object(content, inner))
+                documents = _documents(self._records.json_object(content, inner), inner)
             else:
                 documents = self._open(stream, inner, depth + 1, False)
             for document in documents:
@@ -239,8 +241,8 @@ class _Reader:
             log.warning(f"{name}: read the {wanted[0]} members, and passed over: {passed_over}.")
 
 
-def _documents(texts: Texts) -> Iterator[Document]:
-    return (Document(where, [text]) for where, text in texts)
+def _documents(texts: Texts, file: str) -> Iterator[Document]:
+    return (Document(where, [text], file=file) for where, text in texts)
 
 
 def _some(names: Sequence[str]) -> str:

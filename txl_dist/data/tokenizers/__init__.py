@@ -25,4 +25,7 @@ def load_tokenizer(path: Path) -> Tokenizer:
     settings = json.loads(path.read_bytes())
     kinds: list[type[Tokenizer]] = [ByteTokenizer, CharTokenizer, WordTokenizer, SubwordTokenizer]
     kinds += [IdsTokenizer, MulawTokenizer]
-    return {known.kind: known for known in kinds}[settings.pop("kind")](**settings)
+    separator = settings.pop("separator", None)
+    tokenizer = {known.kind: known for known in kinds}[settings.pop("kind")](**settings)
+    tokenizer.separator = separator or tokenizer.separator
+    return tokenizer

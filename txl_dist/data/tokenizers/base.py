@@ -4,6 +4,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,13 +19,23 @@ PIECE_CHARS = 1 << 18
 LONGEST_WORD = 1 << 24
 
 
+class AddedPiece(bytes):
+    """A piece that a tokenizer adds to a document, and that is none of the text's own bytes."""
+
+
+def own_length(piece: bytes) -> int:
+    return 0 if isinstance(piece, AddedPiece) else len(piece)
+
+
 class Tokenizer(ABC):
     """Turns text into token ids and back. A `Corpus` and a `LanguageModel` each have one."""
 
     kind: ClassVar[str]
-    metric: ClassVar[str]  # how its scores are usually quoted: "bpc" or "ppl"
+    metric: ClassVar[str]  # how its scores are usually quoted: "bpc", "bits_per_token" or "ppl"
     content: ClassVar[str] = "text"  # what its tokens stand for: also "sound" or "ids"
+    dtype: ClassVar[np.dtype] = np.dtype(np.uint8)  # of the elements of a piece
     sample_rate = 0  # of sound
+    separator: str | None = None  # the text that ends a document, if it is known
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -62,6 +73,42 @@ class Tokenizer(ABC):
             for t, n in zip(kinds.tolist(), counts.tolist(), strict=True)
         )
 
+    def spelled_bytes(self, chunks: Iterable[np.ndarray]) -> tuple[int, int]:
+        """The length of the text that consecutive chunks spell: the first token's, and the rest."""
+        first = rest = 0
+        previous = None
+        for chunk in chunks:
+            if previous is None:
+                first = len(self.token_bytes(int(chunk[0])))
+            rest += self.count_bytes(chunk if previous is None else np.append(previous, chunk))
+            previous = chunk[-1]
+        return first, rest
+
+    def byte_share(self, own_bytes: int, chunks: Iterable[np.ndarray]) -> float:
+        """The share of what a text's tokens spell that is its own bytes. A separator is not."""
+        first, rest = self.spelled_bytes(chunks)
+        return max(own_bytes - first, 0) / rest if rest else 1.0
+
+    @property
+    def keeps_any_text(self) -> bool:
+        return True
+
+    def keeps(self, piece: bytes) -> bool:
+        """Whether its tokens hold all of this text, apart from any that become the unknown one."""
+        return True
+
+    def can_spell(self, text: bytes) -> bool:
+        """Whether its tokens give back this text."""
+        try:
+            ids = self.encode(text).tolist()
+        except UserError:  # it has no unknown token
+            return False
+        return self.essence(self.decode(ids)) == self.essence(text) and bool(ids or not text)
+
+    def essence(self, text: bytes) -> bytes:
+        """What tokens must give back to spell a text: all but the whitespace between words."""
+        return b"".join(text.split())
+
     def label(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="backslashreplace")
 
@@ -85,11 +132,25 @@ class Tokenizer(ABC):
             return self.encode(b"")
 
     @cached_property
+    def line_start(self) -> np.ndarray:
+        """The context of a line's first token: a line end, or else a space, or else id 0."""
+        with suppress(UserError):
+            if len(ids := self.line_end if len(self.line_end) else self.encode(b" ")):
+                return ids
+        return np.zeros(1, np.int64)
+
+    @property
+    def document_start(self) -> np.ndarray:
+        """The context of a document's first token: the separator, if there is one."""
+        return self.encode(self.separator) if self.separator else self.line_start
+
+    @cached_property
     def fingerprint(self) -> str:
         return files.json_digest([self.kind, self.settings()])
 
     def save(self, folder: Path) -> dict[str, files.FileDigest]:
-        (folder / VOCAB_FILE).write_text(json.dumps({"kind": self.kind, **self.settings()}))
+        content = {"kind": self.kind, "separator": self.separator, **self.settings()}
+        (folder / VOCAB_FILE).write_text(json.dumps(content))
         return {VOCAB_FILE: files.file_digest(folder / VOCAB_FILE)}
 
 

@@ -1,6 +1,7 @@
 """The byte, character and word tokenizers."""
 
 import codecs
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -11,8 +12,10 @@ import numpy as np
 
 from txl_dist import files
 from txl_dist.console import log
-from txl_dist.data.tokenizers.base import Tokenizer, between_words
+from txl_dist.data.tokenizers.base import AddedPiece, Tokenizer, between_words
 from txl_dist.errors import UserError
+
+_OTHER_SPACING = re.compile(r"[^\S \n]| [ \n]|\n ")  # than one space between two words
 
 
 class ByteTokenizer(Tokenizer):
@@ -41,6 +44,16 @@ class ByteTokenizer(Tokenizer):
     def token_bytes(self, token: int, previous: int | None = None) -> bytes:
         return bytes([self.symbols[token]])
 
+    @property
+    def keeps_any_text(self) -> bool:
+        return not self.dropped
+
+    def keeps(self, piece: bytes) -> bool:
+        return not any(byte in piece for byte in self.dropped)
+
+    def essence(self, text: bytes) -> bytes:
+        return text
+
     def settings(self) -> dict[str, Any]:
         return {"symbols": self.symbols, "dropped": list(self.dropped)}
 
@@ -57,7 +70,8 @@ class ByteTokenizer(Tokenizer):
                     f"{name} has a UTF-16 byte-order mark, but bytes are kept as they are. "
                     "Convert it to UTF-8, or use a tokenizer that reads text."
                 )
-            yield block
+            if block:
+                yield block
 
 
 class CharTokenizer(Tokenizer):
@@ -155,6 +169,16 @@ class WordTokenizer(Tokenizer):
         first_words = int((is_word[1:] & ~is_word[:-1]).sum())  # which have no space before them
         return super().count_bytes(tokens) - first_words
 
+    @property
+    def keeps_any_text(self) -> bool:
+        return False
+
+    def keeps(self, piece: bytes) -> bool:
+        text = piece.decode(errors="replace")
+        loses_case = self.lowercase and text != text.lower()
+        loses_lines = not self.eos and "\n" in text
+        return not (loses_case or loses_lines or _OTHER_SPACING.search(text))
+
     def label(self, token: int) -> str:
         return self.symbols[token]
 
@@ -167,4 +191,4 @@ class WordTokenizer(Tokenizer):
         for piece in between_words(files.decode(blocks, name, encoding), name):
             yield piece
         if not piece.endswith(b"\n"):
-            yield b"\n"
+            yield AddedPiece(b"\n")

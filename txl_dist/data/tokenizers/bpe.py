@@ -13,12 +13,14 @@ import tokenizers
 
 from txl_dist import files
 from txl_dist.console import log
-from txl_dist.data.sources.documents import Document
 from txl_dist.data.tokenizers.base import Tokenizer, between_words
 from txl_dist.errors import UserError
 
+ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>")
 DEFAULT_SIZE = 32_000
 SAMPLE_BYTES = 1 << 28  # merges are learnt from at most this much, spread over the text
+
+Sample = list[tuple[int, bytes]]  # pieces of text, each with its document's number
 
 # Byte-level BPE writes the printable Latin-1 bytes as themselves, and the rest from U+0100 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -35,6 +37,10 @@ class SubwordTokenizer(Tokenizer):
     def __init__(self, definition: dict[str, Any]) -> None:
         self._definition: dict[str, Any] = definition | {"truncation": None, "padding": None}
         self._inner = tokenizers.Tokenizer.from_str(json.dumps(self._definition))
+        added = [token.content for token in self._inner.get_added_tokens_decoder().values()]
+        # A vocabulary that `txl prepare` has learnt adds no token but the separator.
+        only = added[0] if len(added) == 1 and self.keeps_any_text else None
+        self.separator = next((token for token in ENDS_OF_TEXT if token in added), only)
 
     @classmethod
     def from_file(cls, path: Path) -> "SubwordTokenizer":
@@ -82,6 +88,21 @@ class SubwordTokenizer(Tokenizer):
         alone, both = (self._inner.decode(ids, False) for ids in (before, [*before, token]))
         return both[len(alone) :].encode()
 
+    @cached_property
+    def keeps_any_text(self) -> bool:
+        inner = self._inner
+        has_every_byte = all(inner.token_to_id(symbol) is not None for symbol in BYTE_OF)
+        is_byte_level = isinstance(inner.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel)
+        return has_every_byte and is_byte_level and inner.normalizer is None
+
+    def keeps(self, piece: bytes) -> bool:
+        if self.keeps_any_text:
+            return True
+        ids = self.encode_bytes(piece).tolist()
+        spelled = self._inner.decode(ids, skip_special_tokens=False)
+        # Some tokenizers put a space before every text.
+        return self.unknown in ids or spelled.encode().lstrip(b" ") == piece.lstrip(b" ")
+
     def settings(self) -> dict[str, Any]:
         return {"definition": self._definition}
 
@@ -90,20 +111,20 @@ class SubwordTokenizer(Tokenizer):
         return between_words(files.decode(blocks, name, encoding), name)
 
 
-def train_subwords(
-    documents: Iterable[Document],
+def learn_subwords(
+    sample: Sample,
     size: int | None = None,
-    share: float = 1.0,
     special: str | None = None,
+    shares: np.ndarray | None = None,
 ) -> SubwordTokenizer:
-    """Byte-level BPE, learnt from the first `share` of each source. It can spell anything."""
+    """Byte-level BPE, which can spell anything. It learns from each document's first `shares`."""
     if size is not None and size < 256:
         raise UserError("--vocab-size must be at least 256 for bpe, which starts from the bytes.")
     kept = []
-    for _, pairs in groupby(_sample(documents), key=lambda pair: pair[0]):
-        sample = [piece for _, piece in pairs]
-        remaining = int(share * sum(map(len, sample)))
-        for piece in sample:
+    for document, pairs in groupby(sample, key=lambda pair: pair[0]):
+        pieces = [piece for _, piece in pairs]
+        remaining = int((1 if shares is None else shares[document]) * sum(map(len, pieces)))
+        for piece in pieces:
             kept.append(piece[: max(remaining, 0)])
             remaining -= len(piece)
 
@@ -128,19 +149,17 @@ def train_subwords(
     return SubwordTokenizer(json.loads(inner.to_str()))
 
 
-def _sample(documents: Iterable[Document]) -> list[tuple[int, bytes]]:
-    """Every n-th piece with its source, where n doubles whenever the sample outgrows its bound."""
-    pieces = (
-        (d.source, p)
-        for d in documents
-        for p in SubwordTokenizer.pieces(d.blocks, d.name, d.encoding)
-    )
-    sample = []
+def sample_of(documents: Iterable[Iterable[bytes]]) -> Sample:
+    """Every n-th piece of the documents, where n doubles whenever the sample outgrows its bound."""
+    sample: Sample = []
     held = 0
     stride = 1
-    for number, (source, piece) in enumerate(pieces):
+    document = -1  # empty ones have no number
+    pieces = (pair for own in documents for pair in enumerate(own))
+    for number, (in_document, piece) in enumerate(pieces):
+        document += in_document == 0
         if number % stride == 0:
-            sample.append((source, piece))
+            sample.append((document, piece))
             held += len(piece)
         if held > SAMPLE_BYTES:
             sample = sample[::2]

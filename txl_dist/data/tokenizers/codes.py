@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,9 +15,9 @@ class IdsTokenizer(Tokenizer):
     """Any integers below `size`, such as a codec's tokens or an image's pixels."""
 
     kind = "ids"
-    metric = "bpc"
+    metric = "bits_per_token"
     content = "ids"
-    dtype: np.dtype = ID_DTYPE
+    dtype: ClassVar[np.dtype] = ID_DTYPE
     blank = 0  # what generation starts from without a prompt
 
     def __init__(self, size: int) -> None:
@@ -56,6 +56,7 @@ class MulawTokenizer(IdsTokenizer):
     """Sound at `sample_rate`: each sample is one of 256 levels, spaced by the mu-law."""
 
     kind = "mulaw"
+    metric = "bpc"
     content = "sound"
     dtype = np.dtype(np.uint8)
     blank = 128
