@@ -27,5 +27,3 @@ eval:
 checkpoint:
   every: 20000
   every_minutes: 10
-formerly:  # a run that began with these keeps them
-  optim.min_lr_ratio: 0

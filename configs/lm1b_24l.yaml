@@ -24,5 +24,3 @@ eval:
   every: 20000
 checkpoint:
   every: 20000
-formerly:  # a run that began with these keeps them
-  optim.min_lr_ratio: 0

@@ -9,9 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.ranks import train
-from tests.support.samples import logged
+from tests.support.samples import logged, tiny_run
 from txl_dist import Corpus, files
 from txl_dist.checkpoint.format import MODEL
+from txl_dist.checkpoint.store import open_model
 from txl_dist.data.corpus import CORPUS
 from txl_dist.hf.export import HF_MODEL
 
@@ -72,6 +73,28 @@ def test_a_checkpoint_continues_its_recorded_curve(frozen, tmp_path):
     for tag in ("train", "valid"):
         curve = {str(step): loss for step, loss in logged(tmp_path, f"{tag}/loss").items()}
         assert curve == pytest.approx(expected[f"{tag}_loss"], abs=1e-4)
+
+
+def test_the_best_checkpoint_may_be_of_any_version(frozen, tmp_path):
+    folder, expected = frozen
+    checkpoint = shutil.copytree(folder / "checkpoint", tmp_path / "checkpoints/step-00000006")
+    places = [f"data.path={folder / 'corpus-word'}", f"run.dir={tmp_path}"]
+    worse = ["optim.lr=0.5", "train.divergence_ratio=0", "checkpoint.keep=1"]
+    train(1, [str(checkpoint / "config.yaml"), *places, *worse]).ok()
+    assert logged(tmp_path, "valid/loss")[12] > expected["valid_loss"]["6"]
+    assert open_model(tmp_path, best=True).folder == checkpoint
+
+
+def test_a_loss_from_the_front_of_the_split_is_taken_again(words, tmp_path):
+    own = ["eval.every=3", "eval.valid_tokens=60", "train.stop_at=3"]
+    train(1, tiny_run(words, tmp_path, *own)).ok()
+    checkpoint = tmp_path / "checkpoints/step-00000003"
+    manifest = MODEL.read(checkpoint)
+    spread = manifest["training"]["valid_loss"]
+    manifest["training"]["valid_loss"] = 0.1
+    files.Format(MODEL.name, 2).write(checkpoint, manifest | {"version": 2})
+    train(2, [str(tmp_path), "train.stop_at=4"]).ok()
+    assert MODEL.read(checkpoint)["training"]["valid_loss"] == pytest.approx(spread, abs=1e-5)
 
 
 def test_a_newer_version_gets_a_clear_message(frozen, txl, words, tmp_path):

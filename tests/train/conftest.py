@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.ranks import train
 from tests.support.samples import tiny_run
+from txl_dist.train.run_dir import RunDir
 
 
 @pytest.fixture(scope="session")
@@ -23,3 +24,9 @@ def half_done(words, tmp_path_factory):
 @pytest.fixture
 def stopped(half_done, tmp_path):
     return shutil.copytree(half_done, tmp_path / "run")
+
+
+@pytest.fixture
+def run_dir(tmp_path):
+    with (folder := RunDir(tmp_path)).claimed():
+        yield folder

@@ -85,8 +85,23 @@ def test_a_run_that_blows_up_can_go_back(options, mention, straight, stopped, wo
 
 def test_export_refuses_weights_that_are_not_finite(stopped, words, txl, tmp_path):
     train(1, tiny_run(words, stopped, "optim.lr=1e39", "train.stop_at=7")).ok(1)
-    txl("export", stopped, "--out", tmp_path / "model").refused("infinity or a NaN")
+    last = stopped / "checkpoints/step-00000007"
+    txl("export", last, "--out", tmp_path / "model").refused("infinity or a NaN")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_a_diverged_run_gives_its_last_good_weights(half_done, stopped, words, txl, tmp_path):
+    train(1, tiny_run(words, stopped, "optim.lr=10", "log.every=100")).ok(1)
+    assert checkpoints(stopped)[-1] == "step-00000012"
+    said = "last good checkpoint, step-00000006"
+    for command in (["eval", "--json"], ["generate", "--greedy"]):
+        found, good = (txl(command[0], run, command[1]).ok() for run in (stopped, half_done))
+        assert said in found.err and found.out[:40] == good.out[:40]
+    assert said in txl("export", stopped, "--out", tmp_path / "model").ok().err
+    tuned = tiny_run(words, tmp_path / "tuned", f"run.init_from={stopped}", "optim.lr=1e-20")
+    assert said in train(1, [*tuned, "train.steps=1"]).ok().err
+    for name in ("model", "tuned"):
+        torch.testing.assert_close(saved_weights(tmp_path / name), saved_weights(half_done))
 
 
 def test_a_rewind_and_a_skip_happen_once_however_often_the_job_restarts(stopped, words, tmp_path):

@@ -1,6 +1,7 @@
 """Every engine, stage and number of ranks trains the same run."""
 
 import json
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -165,14 +166,38 @@ def with_deepspeed_settings(settings, words, folder, *overrides):
     return [*tiny_run(words, folder, *overrides), "--deepspeed_config", str(folder / "ds.json")]
 
 
-def test_bf16_gradients_can_accumulate_in_fp32(words, tmp_path):
-    for dtype in ("fp32", "bf16"):
-        settings = {"data_types": {"grad_accum_dtype": dtype}}
-        arguments = with_deepspeed_settings(settings, words, tmp_path / dtype, TWO_PASSES, SHORT)
-        train(2, [*arguments, "engine.precision=bf16"]).ok()
-    fp32_losses, _, _ = plain_training(tiny_run(words, tmp_path, SHORT))
-    assert logged(tmp_path / "fp32") == pytest.approx(fp32_losses, rel=5e-3)
-    assert logged(tmp_path / "fp32") != logged(tmp_path / "bf16")
+def add_up_64_micro_batches(options, extras=None):
+    """The same micro-batch, so their gradients add up to 64 times its own."""
+    ids = torch.randint(50, (1, 5))
+    with join(get_rank_info()) as group:
+        norms = []
+        for passes in (1, 64):
+            torch.manual_seed(0)
+            config, optim = EngineConfig(**options), OptimConfig()
+            setup = EngineSetup(config, optim, group.device, "bf16", 1, passes)
+            setup = replace(setup, deepspeed_extras=extras or {})
+            engine = create_engine(tiny_model(n_layer=1), setup)
+            for number in range(1, passes + 1):
+                engine.accumulate(on(ids, engine.model.empty_memory(1, 4)), last=number == passes)
+            norms.append(float(engine.step(0.0)) / passes)
+    assert (norms[1] == pytest.approx(norms[0], rel=1e-4)) == (extras is None), norms
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"zero_stage": stage} for stage in range(4)),
+        *({"zero_stage": stage, "offload": "optimizer"} for stage in (1, 2, 3)),
+        *({"zero_stage": stage, "name": "fairscale"} for stage in (1, 2)),
+    ],
+    ids=str,
+)
+def test_bf16_gradients_are_summed_in_fp32(options):
+    on_ranks(1, add_up_64_micro_batches, options).ok()
+
+
+def test_they_are_summed_in_bf16_on_request():
+    on_ranks(1, add_up_64_micro_batches, {}, {"data_types": {"grad_accum_dtype": "bf16"}}).ok()
 
 
 def test_a_users_own_loss_scale_is_used(words, tmp_path):

@@ -269,8 +269,8 @@ def test_faults_in_validation_samples_and_traces_are_warnings(straight, words, t
     assert_same_run(tmp_path, straight)
 
 
-def test_logs_that_cannot_be_written_catch_up(tmp_path, capsys):
-    logs = LogWriter(tmp_path, 0)
+def test_logs_that_cannot_be_written_catch_up(run_dir, tmp_path, capsys):
+    logs = LogWriter(run_dir, 0)
     metrics = tmp_path / "metrics.jsonl"
     metrics.unlink()
     metrics.symlink_to("/dev/full")

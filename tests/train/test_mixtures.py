@@ -60,6 +60,18 @@ def test_a_mixture_moves_between_ranks_and_validates_each_corpus(words, other, t
     txl("train", *changed, "--dry-run").refused("data.mix")
 
 
+def test_a_branch_may_change_its_text_but_not_its_vocabulary(
+    half_done, words, letters, other, tmp_path
+):
+    origin = f"run.branch_from={half_done}/checkpoints/step-00000006"
+    arguments = mixed(f"{words}:1,{other}:3", tmp_path / "branch", origin, "eval.every=6")
+    train(1, [*arguments, "train.stop_at=8", "checkpoint.keep=9"]).ok()
+    train(2, [*arguments, "run.resume_from=6"]).ok()
+    assert list(logged(tmp_path / "branch")) == list(range(7, 13))
+    assert logged(tmp_path / "branch", "valid/other/loss")
+    train(1, tiny_run(letters, tmp_path / "no", origin)).refused("another vocabulary")
+
+
 def test_mixtures_that_are_refused(words, letters, other, txl, tmp_path):
     for mix, options, mention in (
         (f"{words}:1,{letters}:1", [], "different vocabularies"),

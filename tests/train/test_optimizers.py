@@ -28,8 +28,8 @@ MOVES = [
     (3, "engine.zero_stage=0"),
     (2, "engine.zero_stage=3"),
     (3, "engine.name=fairscale engine.zero_stage=2"),
-    (3, "engine.zero_stage=2 engine.offload=optimizer"),
-    (1, "engine.zero_stage=2"),
+    (3, "engine.name=deepspeed engine.offload=optimizer"),
+    (1, "engine.offload=none"),
     (3, "engine.zero_stage=1"),
 ]
 
@@ -195,7 +195,7 @@ def test_a_wrong_name_is_explained(setting, mention, txl, words, tmp_path):
 
 @pytest.mark.parametrize("content", ["model: {layer: \"'mine:L'\"}", "extends: RUN/base.yaml"])
 def test_a_stored_config_cannot_slip_code_past_the_check(content, tmp_path):
-    (tmp_path / ".lock").touch()
+    (tmp_path / ".record.json").write_text('{"last_saved": 0}')
     (tmp_path / "base.yaml").write_text("model: {layer: 'mine:L'}")
     (tmp_path / "config.yaml").write_text(content.replace("RUN", str(tmp_path)))
     with pytest.raises(TxlError, match="--trust-code"):

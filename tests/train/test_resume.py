@@ -90,13 +90,13 @@ def test_one_run_moves_between_sizes_stages_and_engines(straight, words, tmp_pat
         (1, 2, "engine.zero_stage=0"),
         (3, 4, "engine.zero_stage=2"),
         (5, 6, "engine.zero_stage=3"),
-        (3, 8, "engine.name=fairscale"),
-        (5, 10, "engine.zero_stage=1"),
+        (3, 8, "engine.name=fairscale engine.zero_stage=1"),
+        (5, 10, "engine.name=deepspeed"),
         (1, 12, "engine.zero_stage=2"),
     ]
     times = {}
     for ranks, stop, engine in legs:
-        train(ranks, tiny_run(words, tmp_path, engine, f"train.stop_at={stop}")).ok()
+        train(ranks, tiny_run(words, tmp_path, *engine.split(), f"train.stop_at={stop}")).ok()
         # No timing repeats itself, so these steps were not run again.
         assert times.items() <= logged(tmp_path, "perf/step_s").items()
         times = logged(tmp_path, "perf/step_s")
@@ -207,7 +207,7 @@ def test_the_newest_and_the_best_are_kept(words, tmp_path):
 def test_losses_under_other_eval_settings_do_not_compete(words, tmp_path):
     arguments = tiny_run(words, tmp_path, "checkpoint.keep=1", "eval.every=3")
     train(1, [*arguments, "train.stop_at=3", "eval.valid_tokens=400"]).ok()
-    train(1, [*arguments, *SPOILT]).ok()
+    train(1, [*arguments, *SPOILT, "eval.valid_tokens=50000"]).ok()
     earlier, *later = logged(tmp_path, "valid/loss").values()
     best = open_model(tmp_path, best=True).training["valid_loss"]
     assert earlier < best == min(later) and checkpoints(tmp_path)[0] == "step-00000003"
@@ -226,12 +226,12 @@ def test_init_from_takes_the_exact_weights_and_nothing_else(straight, words, let
     train(1, tiny_run(words, tmp_path / "b", *settings, "model.d_inner=9")).refused("d_inner")
 
 
-def test_logs_torn_by_a_kill_are_repaired(tmp_path):
-    logs = LogWriter(tmp_path, 0)
+def test_logs_torn_by_a_kill_are_repaired(run_dir, tmp_path):
+    logs = LogWriter(run_dir, 0)
     for step in (1, 2, 3):
-        logs.write(b"{}\n", tmp_path / "metrics.jsonl")  # a line from elsewhere
+        logs.write(b"{}\n", "metrics.jsonl")  # a line from elsewhere
         logs.scalars(step, {"x": 0.5})
     for path in (tmp_path / "metrics.jsonl", *(tmp_path / "tensorboard").iterdir()):
         os.truncate(path, path.stat().st_size - 1)
-    LogWriter(tmp_path, 3).scalars(4, {"x": 0.5})
+    LogWriter(run_dir, 3).scalars(4, {"x": 0.5})
     assert list(logged(tmp_path, "x")) == steps_in_tensorboard(tmp_path, "x") == [1, 2, 4]

@@ -46,7 +46,7 @@ def test_one_rank_prints_and_the_config_is_saved(run):
 def test_eval_of_the_final_weights_repeats_the_last_validation(run, txl):
     score = json.loads(txl("eval", run[0], "--json").ok().out)
     assert score["loss"] == pytest.approx(logged(run[0], "valid/loss")[12], abs=1e-6)
-    assert score["bpc"] == pytest.approx(score["loss"] / math.log(2))
+    assert score["bits_per_token"] == pytest.approx(score["loss"] / math.log(2))
 
 
 @pytest.mark.parametrize(

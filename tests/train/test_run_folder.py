@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+import signal
 import socket
 from functools import partial
 
@@ -22,9 +23,10 @@ from tests.support.samples import (
     steps_in_tensorboard,
     tiny_run,
 )
+from txl_dist import load
 from txl_dist.config import load_config
 from txl_dist.errors import UserError
-from txl_dist.train.checkpointing import run_lock
+from txl_dist.train import run_lock
 
 ENDLESS = ["train.steps=1000000", "checkpoint.every=0"]
 
@@ -78,6 +80,62 @@ def test_a_second_job_is_refused_until_the_first_is_killed(words, tmp_path):
         wait_for_step(tmp_path, 2)
         train(2, arguments).refused("in use", f"process {first.processes[0].pid}")
     train(1, [*arguments, "train.stop_at=2"]).ok()
+
+
+def test_a_job_whose_folder_was_moved_stops_and_leaves_the_next_run_alone(words, tmp_path):
+    run, moved = tmp_path / "run", tmp_path / "moved"
+    every_step = ["train.steps=1000000", "checkpoint.every=1", "checkpoint.keep=1"]
+    with start_training(2, tiny_run(words, run, *every_step)) as first:
+        wait_for_step(run, 5)
+        for rank in (0, 1):
+            first.signal(rank, signal.SIGSTOP)
+        run.rename(moved)
+        train(1, tiny_run(words, run, "train.steps=2", "checkpoint.every=1")).ok()
+        before = contents(run)
+        for rank in (0, 1):
+            first.signal(rank, signal.SIGCONT)
+        first.wait().refused("was moved or deleted", status=1)
+    assert contents(run) == before
+    train(1, [str(moved), "train.stop_at=12"]).ok()
+    assert list(logged(moved)) == list(range(1, 13))
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("config.yaml", "checkpoints/last.ckpt"),
+        ("checkpoints/step-00000009/model.pt",),
+        ("metrics.jsonl",),
+        ("tensorboard/events",),
+    ],
+)
+def test_another_tools_folder_is_refused_and_left_as_it_is(names, words, tmp_path):
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("model: theirs\n")
+    before = contents(tmp_path)
+    train(1, tiny_run(words, tmp_path)).refused("not a run folder")
+    assert contents(tmp_path) == before
+
+
+def test_a_url_is_no_output(straight, words, txl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    url = "s3://bucket/out"
+    for command in [
+        ["train", *tiny_run(words, url)],
+        ["prepare", words.with_name("text.txt"), "--out", url],
+        ["export", straight, "--out", url],
+        ["eval", straight, "--per-token", url],
+        *([name, straight, "--out", url] for name in ("generate", "features", "attention", "recl")),
+    ]:
+        txl(*command).refused("URL (s3:")
+    with pytest.raises(UserError, match="URL"):
+        load(straight).save(url)
+    assert not list(tmp_path.iterdir())
 
 
 def work_elsewhere(folder):

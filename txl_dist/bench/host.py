@@ -9,6 +9,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config, build_config
+from txl_dist.train.run_dir import RunDir
 from txl_dist.train.setup import Components, set_up_run
 from txl_dist.train.trainer import StepFlags, Trainer
 
@@ -135,9 +137,10 @@ def host_costs(config: Config, group: Group, rounds: int) -> list[dict[str, Any]
     times = []
     counter = OperatorCounter(group.world_size, lambda: phases.current)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as counting, suppress(_Measured):
-        trainer = Trainer(
-            set_up_run(_without_pauses(config, folder, rounds), group, Components()), group
-        )
+        run_dir = RunDir(Path(folder))
+        counting.enter_context(run_dir.claimed())
+        setup = set_up_run(_without_pauses(config, folder, rounds), group, Components())
+        trainer = Trainer(setup, setup.create_state(group), group, run_dir)
         _watch(trainer, phases)
         train_step = trainer.train_step
 

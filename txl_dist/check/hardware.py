@@ -17,7 +17,7 @@ from txl_dist.check.findings import Finding
 from txl_dist.cluster.group import Group
 from txl_dist.errors import TxlError, UserError
 from txl_dist.model.ops import DTYPES
-from txl_dist.train.checkpointing.run_lock import try_lock
+from txl_dist.train.run_lock import try_lock
 
 TIMED_CALLS = 5
 FILE_BYTES = 1 << 24

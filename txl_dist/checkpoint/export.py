@@ -29,17 +29,18 @@ def write_model(
     overwrite: bool = False,
     versions: Mapping[str, str | None] | None = None,
     token_ranks: Tensor | None = None,
+    corpus_fingerprint: str | None = None,
 ) -> None:
     if MODEL.holds(out) and SavedModel.at(out).training:
         raise UserError(f"{out} is a checkpoint, which an export never replaces.")
     if out.resolve().match("checkpoints/step-*"):
         raise UserError(f"A run would take {out} for a checkpoint. Choose another --out.")
     # Training from this config should start a run of its own.
-    config = config.public().model_copy(update={"run": Config().run})
+    config = config.model_copy(update={"run": Config().run})
     with MODEL.create(out, overwrite) as folder:
         digests = write_tensors(folder, WEIGHTS, starmap(finite_copy, weights))
         digests |= write_tensors(folder, ORDER, order_tensors(token_ranks).items())
-        write_manifest(folder, config, tokenizer, digests, versions=versions)
+        write_manifest(folder, config, tokenizer, digests, None, versions, corpus_fingerprint)
 
 
 def finite_copy(name: str, weight: Tensor) -> tuple[str, Tensor]:
@@ -56,9 +57,8 @@ def export(models: Sequence[SavedModel], out: Path, overwrite: bool = False) -> 
     first = models[0]
     weights = mean_weights(models)
     versions = first.manifest.get("code")
-    write_model(
-        out, first.config, first.tokenizer, weights, overwrite, versions, first.token_ranks()
-    )
+    more = (versions, first.token_ranks(), first.corpus_fingerprint)
+    write_model(out, first.config, first.tokenizer, weights, overwrite, *more)
 
 
 def mean_weights(models: Sequence[SavedModel]) -> Iterator[tuple[str, Tensor]]:

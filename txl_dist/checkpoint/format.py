@@ -21,8 +21,9 @@ from txl_dist.data.tokenizers import VOCAB_FILE, Tokenizer, load_tokenizer
 from txl_dist.errors import DamagedError, RunError
 from txl_dist.model import Memory
 
-MODEL = files.Format("txl_dist model", version=2)
+MODEL = files.Format("txl_dist model", version=3)
 CONFIG_FILE = "config.yaml"
+UNRECORDED = "unrecorded"  # the corpus fingerprint of an export before version 3
 # Kinds of tensors. The optimizer adds its own, such as "exp_avg".
 WEIGHTS = "weights"
 AVERAGE = "average"
@@ -85,6 +86,7 @@ def write_manifest(
     digests: dict[str, files.FileDigest],
     training: dict[str, Any] | None = None,
     versions: Mapping[str, str | None] | None = None,
+    corpus_fingerprint: str | None = None,
 ) -> None:
     """Completes a folder of tensors with its config, its vocabulary and, last, its manifest.
 
@@ -94,7 +96,8 @@ def write_manifest(
     digests = (
         digests | tokenizer.save(folder) | {CONFIG_FILE: files.file_digest(folder / CONFIG_FILE)}
     )
-    manifest = {"training": training, "files": dict(sorted(digests.items()))}
+    manifest: dict[str, Any] = {"training": training, "files": dict(sorted(digests.items()))}
+    manifest |= {"corpus_fingerprint": corpus_fingerprint} if corpus_fingerprint else {}
     versions = versions or {n: plugins.package_version(n) for n in config.own_code().values()}
     MODEL.write(folder, manifest | ({"code": versions} if versions else {}))
 
@@ -144,6 +147,18 @@ class SavedModel:
     def training(self) -> dict[str, Any]:
         """What a checkpoint knows beyond its tensors; empty for an exported model."""
         return self.manifest["training"] or {}
+
+    @property
+    def corpus_fingerprint(self) -> str | None:
+        """That of the corpus or the mixture that it was trained on; None if not by `txl train`."""
+        default = UNRECORDED if self.manifest["version"] < 3 else None
+        return (self.training or self.manifest).get("corpus_fingerprint", default)
+
+    @property
+    def valid_settings(self) -> dict[str, Any]:
+        """The `eval` keys behind its validation loss. Version 1 has them only in its config."""
+        recorded = self.training.get("valid_settings")
+        return self.config.resolved_eval().scoring() if recorded is None else recorded
 
     @cached_property
     def config(self) -> Config:

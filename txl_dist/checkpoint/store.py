@@ -1,38 +1,28 @@
-"""A run's `checkpoints/` folder: which are there, which to trust, which to keep."""
+"""Reads a run's `checkpoints/` folder: which are there, which to trust, which is the best."""
 
 import math
-import re
-import secrets
-import shutil
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from txl_dist import files
-from txl_dist.checkpoint.format import MODEL, SavedModel
+from txl_dist.checkpoint.format import SavedModel
 from txl_dist.cluster.group import Group
+from txl_dist.config.record import CHECKPOINTS, RunRecord, checkpoint_folders, step_of
 from txl_dist.console import log
 from txl_dist.errors import DamagedError, UserError
-
-
-class _Validated(NamedTuple):
-    folder: Path
-    loss: float
-    settings: dict[str, Any] | None
 
 
 class CheckpointStore:
     """A run's checkpoints. Methods that take a group must be called on every rank."""
 
     def __init__(self, run_folder: Path) -> None:
-        self.folder = run_folder / "checkpoints"
+        self.folder = run_folder / CHECKPOINTS
 
     def newest_first(self) -> list[Path]:
-        found = [p for p in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
-        return sorted(found, key=step_of, reverse=True)
+        return checkpoint_folders(self.folder.parent)
 
     def steps(self) -> list[int]:
         return sorted(map(step_of, self.newest_first()))
@@ -41,11 +31,37 @@ class CheckpointStore:
         if step not in (steps := self.steps()):
             others = f"It has: {', '.join(map(str, steps))}." if steps else "It has none."
             raise UserError(f"{self.folder.parent} has no checkpoint of step {step}. {others}")
-        return self._folder_of(step)
+        return self.folder_of(step)
 
-    def latest_valid(self, group: Group, *, model_only: bool = False) -> SavedModel | None:
+    def folder_of(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def not_diverged(self) -> list[Path]:
+        """Newest first. If the run has diverged, it leaves out those after the last good one."""
+        found = self.newest_first()
+        record = RunRecord.read(self.folder.parent)
+        has_blown_up = False
+        with suppress(DamagedError, IndexError):  # it was stopped before it could be judged
+            history = SavedModel.at(found[0]).training.get("loss_history", {})
+            has_blown_up = bool(history.get("blown_up_at")) and record.last_good is not None
+        if not (found and (record.diverged or has_blown_up)):
+            return found
+        good = [folder for folder in found if step_of(folder) <= (record.last_good or 0)]
+        if not good:
+            raise UserError(
+                f"{self.folder.parent} has diverged, and has no good checkpoint. To use its "
+                f"weights all the same, name {found[0]}."
+            )
+        log.warning(
+            f"{self.folder.parent} has diverged. Using its last good checkpoint, {good[0].name}."
+        )
+        return good
+
+    def latest_valid(
+        self, group: Group, *, model_only: bool = False, diverged_too: bool = True
+    ) -> SavedModel | None:
         """The newest undamaged checkpoint, with a warning for each other. Ranks share the check."""
-        candidates = group.run_on_rank0(self.newest_first)
+        candidates = group.run_on_rank0(self.newest_first if diverged_too else self.not_diverged)
         for folder in candidates:
             try:
                 return open_verified(folder, group, model_only=model_only)
@@ -59,63 +75,31 @@ class CheckpointStore:
 
     def best(self) -> Path | None:
         """The checkpoint with the lowest validation loss, under the newest `eval` settings."""
-        return next((validated.folder for validated in self._best_of_each_setting()), None)
+        return next(iter(self.best_of_each_setting()), None)
 
-    def best_loss(self, settings: dict[str, Any]) -> float:
-        bests = self._best_of_each_setting()
-        return next((best.loss for best in bests if best.settings == settings), math.inf)
+    def best_of_each_setting(self) -> list[Path]:
+        """The best checkpoint under each `eval` setting and corpus, newest first."""
+        return [min(alike, key=_valid_loss).folder for alike in self._validated().values()]
 
-    def _best_of_each_setting(self) -> list[_Validated]:
-        """The best checkpoint under each `eval` setting, newest setting first."""
-        alike: dict[str, list[_Validated]] = {}
+    def validated_with(self, settings: dict[str, Any], fingerprint: str) -> list[SavedModel]:
+        return self._validated().get(files.json_digest([settings, fingerprint]), [])
+
+    def best_loss(self, settings: dict[str, Any], fingerprint: str) -> float:
+        return min(map(_valid_loss, self.validated_with(settings, fingerprint)), default=math.inf)
+
+    def _validated(self) -> dict[str, list[SavedModel]]:
+        """The checkpoints that have a validation loss, in groups whose losses can be compared."""
+        alike: dict[str, list[SavedModel]] = {}
         for folder in self.newest_first():
             with suppress(DamagedError):
-                training = SavedModel.at(folder).training
-                if (loss := training["valid_loss"]) is not None:
-                    settings = training.get("valid_settings")
-                    validated = _Validated(folder, loss, settings)
-                    alike.setdefault(files.json_digest(settings), []).append(validated)
-        return [min(group, key=lambda validated: validated.loss) for group in alike.values()]
-
-    def record_loss(self, step: int, loss: float, settings: dict[str, Any]) -> None:
-        """Adds the loss to a checkpoint that was saved before its validation was done."""
-        manifest = MODEL.read(self._folder_of(step))
-        manifest["training"] |= {"valid_loss": loss, "valid_settings": settings}
-        MODEL.write(self._folder_of(step), manifest)
-
-    def clean_up(self, resumed_step: int) -> None:
-        """Removes what killed saves left, and renames the damaged checkpoints that were skipped."""
-        for partial in self.folder.glob(f".*{files.PARTIAL}*"):
-            shutil.rmtree(partial, ignore_errors=True)
-        for folder in self.newest_first():
-            if step_of(folder) > resumed_step:
-                folder.rename(folder.with_name(f"damaged-{folder.name}-{secrets.token_hex(2)}"))
-
-    def begin(self, step: int) -> Path:
-        """A hidden folder for all ranks to fill."""
-        partial = files.partial_name(self._folder_of(step))
-        partial.mkdir(parents=True)
-        return partial
-
-    def commit(self, partial: Path, step: int) -> None:
-        """Makes it a checkpoint, by one rename."""
-        if (final := self._folder_of(step)).exists():  # a save that failed after its rename
-            files.discard(final)
-        files.commit(partial, final)
-
-    def prune(self, keep: int, also: Collection[int]) -> None:
-        """Keeps the newest, the best, and the checkpoints of the steps in `also`."""
-        best = [validated.folder for validated in self._best_of_each_setting()]
-        for folder in self.newest_first()[keep:]:
-            if folder not in best and step_of(folder) not in also:
-                files.discard(folder)
-
-    def _folder_of(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
+                if _valid_loss(saved := SavedModel.at(folder)) is not None:
+                    key = files.json_digest([saved.valid_settings, saved.corpus_fingerprint])
+                    alike.setdefault(key, []).append(saved)
+        return alike
 
 
-def step_of(folder: Path) -> int:
-    return int(folder.name.removeprefix("step-"))
+def _valid_loss(saved: SavedModel) -> float:
+    return saved.training["valid_loss"]
 
 
 def open_verified(folder: Path, group: Group, *, model_only: bool) -> SavedModel:
@@ -125,8 +109,13 @@ def open_verified(folder: Path, group: Group, *, model_only: bool) -> SavedModel
     return saved
 
 
-def open_model(path: str | Path, group: Group | None = None, *, best: bool = False) -> SavedModel:
-    """Opens a run folder's newest or best checkpoint, a checkpoint, or an export."""
+def open_model(
+    path: str | Path, group: Group | None = None, *, best: bool = False, diverged_too: bool = False
+) -> SavedModel:
+    """Opens a checkpoint, an export, or a run's newest or best checkpoint.
+
+    Of a run that has diverged, it opens the last good one, unless `diverged_too`.
+    """
     folder = files.user_path(path)
     group = group or Group(device=torch.device("cpu"))
     store = CheckpointStore(folder)
@@ -137,7 +126,7 @@ def open_model(path: str | Path, group: Group | None = None, *, best: bool = Fal
         return open_verified(chosen, group, model_only=True)
     if group.run_on_rank0((folder / files.MANIFEST).is_file):
         return open_verified(folder, group, model_only=True)
-    if saved := store.latest_valid(group, model_only=True):
+    if saved := store.latest_valid(group, model_only=True, diverged_too=diverged_too):
         return saved
     raise UserError(
         f"There is no model at {path}. Name a run folder that has a checkpoint, "

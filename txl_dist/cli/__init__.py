@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NoReturn
 
-from txl_dist import console
+from txl_dist import console, urls
 from txl_dist.cli.ranks import report_once
 from txl_dist.errors import (
     RunError,
@@ -72,6 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
+    for word in argv:
+        urls.hide(word)
     if not argv or argv[0] in ("-h", "--help"):
         console.result(_overview())
         return 0

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from txl_dist import console, files
 from txl_dist.cli.arguments import add_config, add_local_rank, split_config
 from txl_dist.cli.ranks import ranks
-from txl_dist.config import Config, load_config, override
+from txl_dist.config import Config, override
+from txl_dist.config.resume import request_run
 from txl_dist.console import log
 from txl_dist.errors import RunError
 
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from txl_dist.cluster.progress import PROGRESS
 
-    config = load_config(*split_config(args.settings), args.trust_code)
+    config = request_run(*split_config(args.settings), trust_code=args.trust_code).config
     with ranks(config.run.timeout_s) as group, PROGRESS.watched(config.run.timeout_s):
         for report in _reports(config, group):
             verdict = "FAILED" if report.faults else "slow" if report.warnings else "ok"

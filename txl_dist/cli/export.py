@@ -1,9 +1,8 @@
 """Write a small folder with a model's weights, config and vocabulary."""
 
 import argparse
-from pathlib import Path
 
-from txl_dist import console
+from txl_dist import console, files
 from txl_dist.cli.arguments import add_out, add_trust_code, whole_number
 from txl_dist.errors import UserError
 
@@ -39,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     if args.average:
         paths = []
         for folder in args.models:
-            found = CheckpointStore(Path(folder)).newest_first()
+            found = CheckpointStore(files.user_path(folder)).not_diverged()
             if len(found) < args.average:
                 raise UserError(
                     f"{folder} has {len(found)} checkpoint(s), not {args.average}. "

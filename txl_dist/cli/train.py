@@ -16,7 +16,8 @@ from txl_dist.cli.arguments import add_config, add_local_rank, split_config
 from txl_dist.cli.ranks import ranks
 from txl_dist.cluster.rank_info import get_rank_info
 from txl_dist.cluster.stop import STOP
-from txl_dist.config import load_config, to_yaml
+from txl_dist.config import to_yaml
+from txl_dist.config.resume import read_deepspeed_config, request_run
 from txl_dist.errors import EXIT_STOPPED
 
 
@@ -49,22 +50,22 @@ def run(args: argparse.Namespace) -> int:
         STOP.listen()  # before torch is imported, which takes seconds
         if get_rank_info().launcher != "alone":
             STOP.watch_launcher()
-    config = load_config(*split_config(args.settings), args.trust_code)
+    given = read_deepspeed_config(args.deepspeed_config) if args.deepspeed_config else None
+    request = request_run(*split_config(args.settings), given, args.trust_code)
+    config = request.config
 
     with _without_garbage_collection():
         import torch._dynamo  # noqa: F401 (torch's optimizers would import it later)
 
         from txl_dist.train import run as training
-        from txl_dist.train.engines.deepspeed_config import read_extras
         from txl_dist.train.setup import Components, set_up_run
 
-    extras = read_extras(args.deepspeed_config) if args.deepspeed_config else {}
-    components = Components(deepspeed_extras=extras, trust_code=args.trust_code)
+    components = Components(deepspeed_extras=request.deepspeed_config, trust_code=args.trust_code)
     with ranks(config.run.timeout_s) as group:
         if args.dry_run:
-            console.result(to_yaml(set_up_run(config, group, components).config.public()), end="")
+            console.result(to_yaml(set_up_run(config, group, components).config), end="")
             return 0
-        (folder, step, finished, valid_loss), trainer = training.run(config, group, components)
+        (folder, step, finished, valid_loss), trainer = training.run(request, group, components)
         if not finished:
             return EXIT_STOPPED
         done = f"{step:,} of {config.train.steps:,} steps"
@@ -74,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
             key = "train.steps" if step == config.train.steps else "train.stop_at"
             console.result(f"Trained nothing: {folder} already has {done}. To go on, raise {key}.")
         if valid_loss is not None:
-            loss = trainer.logger.format_loss(valid_loss)
+            loss = trainer.logger.describe_validation()
             console.result(f"Validation: {loss}{trainer.setup.corpus.caveat}")
         console.result(f"To see the curves: tensorboard --logdir {shlex.quote(str(folder))}")
         return 0

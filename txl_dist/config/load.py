@@ -2,25 +2,32 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Container, Iterable, Mapping
 from fractions import Fraction
 from pathlib import Path
 from types import NoneType
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
 
 from txl_dist import files
 from txl_dist.config.plugins import refuse_untrusted
+from txl_dist.config.record import CHECKPOINTS, RUN_CONFIG, is_run_folder
 from txl_dist.config.schema import Config
 from txl_dist.errors import UserError, did_you_mean
+from txl_dist.urls import hide, is_url
 
 DEFAULT_PRESET = "demo"
-RUN_CONFIG = "config.yaml"  # in a run folder
-_CHECKPOINTS = f"checkpoints/step-*/{RUN_CONFIG}"
-_FORMERLY = "formerly."  # a preset's earlier values, which a run that began with them keeps
+# Keys that apply to one start of a run, and that no later one inherits.
+ACT_ONCE = ("train.stop_at", "run.resume_from", "run.skip_steps", "log.profile_at")
+# A key that is set unsets an inherited one that would replace it.
+_REPLACED_BY = {
+    "data.path": "data.mix",
+    "checkpoint.every_minutes": "checkpoint.every_s",
+    "optim.decay_share": "optim.decay_steps",
+    "optim.min_lr_ratio": "optim.min_lr",
+}
 
 # Each key's field in the schema, by dotted name.
 FIELDS = {
@@ -36,6 +43,28 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
+class Layers(NamedTuple):
+    """The values of a preset or a file, over those that it extends."""
+
+    values: dict[str, Any]
+    kinds: dict[str, str]  # where each is from: a "preset", a user's "file", or "stored" by a run
+    path: Path
+    preset: str | None = None  # the first that is named
+    run_folder: Path | None = None  # if a run's own config is among them
+
+    def keys_from(self, kind: str) -> set[str]:
+        return {key for key in self.values if self.kinds[key] == kind}
+
+    def checked(self, values: dict[str, Any], changes: Container[str], trust_code: bool) -> Config:
+        """The config of `values`. Code that only a stored config names needs `trust_code`."""
+        config = build_config(values)
+        named = config.own_code().items()
+        stored = {k: v for k, v in named if self.kinds.get(k) == "stored" and k not in changes}
+        if not trust_code:
+            refuse_untrusted(self.path, stored)
+        return config
+
+
 def load_config(
     source: str | Path | None = None, overrides: Iterable[str] = (), trust_code: bool = False
 ) -> Config:
@@ -43,67 +72,44 @@ def load_config(
 
     One that a run or a model has stored may name code only with `trust_code`.
     """
-    path = _locate(str(source or DEFAULT_PRESET), Path())
-    stored: set[str] = set()
-    values = {"run.dir": f"runs/{path.stem}"} | _read_with_parents(path, stored)
     changes = parse_overrides(overrides)
+    layers = read_layers(source, changes)
+    return layers.checked(laid_over(layers.values, changes), changes, trust_code)
+
+
+def read_layers(source: str | Path | None, changes: Container[str]) -> Layers:
+    layers = _read_with_parents(str(source or DEFAULT_PRESET), Path())
+    values = {"run.dir": f"runs/{layers.path.stem}"} | layers.values
     if source is None and "run.init_from" in changes:  # the model named there has its own shape
         values = {key: value for key, value in values.items() if not key.startswith("model.")}
-    changes = _one_source_of_data(changes)
-    earlier = [key for key in values if key.startswith(_FORMERLY)]
-    former = {key.removeprefix(_FORMERLY): values.pop(key) for key in earlier}
-    config = build_config(values | changes)
-    if kept := _former_values_in_use(config, former):
-        config = build_config(values | kept | changes)
-    if not trust_code:
-        named = config.own_code().items()
-        refuse_untrusted(path, {k: v for k, v in named if k in stored - changes.keys()})
-    return config
+    return layers._replace(values=values, kinds={"run.dir": "preset"} | layers.kinds)
 
 
-def _one_source_of_data(values: dict[str, Any]) -> dict[str, Any]:
-    """Values in which `data.path` also unsets any earlier `data.mix`, which would replace it."""
-    given = [key for key in ("data.path", "data.mix") if _from_text(values.get(key), str | None)]
-    if len(given) == 2:
+def laid_over(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Both sets of values, in which each of `later` takes effect."""
+    given = {key for key, value in later.items() if _from_text(value, str | None) is not None}
+    if {"data.path", "data.mix"} <= given:
         raise UserError("data.mix replaces data.path. Give one or the other.")
-    return {"data.mix": None} | values if given else values
-
-
-def _former_values_in_use(config: Config, former: dict[str, Any]) -> dict[str, Any]:
-    """Those of a preset's `former` values that the run, or the model it starts from, has."""
-    if not former:
-        return {}
-    run = config.run
-    path = _newest_config(files.user_path(run.dir))
-    if path is None and (origin := run.branch_from or run.init_from):
-        path = files.user_path(origin) / RUN_CONFIG
-        former = {k: v for k, v in former.items() if run.branch_from or k.startswith("model.")}
-    if path and path.is_file():
-        with suppress(UserError):  # a damaged checkpoint is reported when it is opened
-            then = build_config(read_keys(path)).flat()
-            typed = build_config(former).flat()
-            return {key: value for key, value in former.items() if then[key] == typed[key]}
-    return {}
-
-
-def _newest_config(run_folder: Path) -> Path | None:
-    """The config of a run's newest checkpoint."""
-    paths = [p for p in run_folder.glob(_CHECKPOINTS) if re.fullmatch(r"step-\d+", p.parent.name)]
-    return max(paths, key=_step_of, default=None)
-
-
-def _step_of(config_file: Path) -> int:
-    return int(config_file.parent.name.removeprefix("step-"))
+    unset = {_REPLACED_BY[key] for key in given & _REPLACED_BY.keys()}
+    return {key: value for key, value in earlier.items() if key not in unset} | dict(later)
 
 
 def override(config: Config, overrides: Iterable[str]) -> Config:
-    return build_config(config.flat() | _one_source_of_data(parse_overrides(overrides)))
+    return build_config(laid_over(values_set_in(config), parse_overrides(overrides)))
+
+
+def values_set_in(config: Config) -> dict[str, Any]:
+    """By dotted key, the values that were given and are not merely the defaults."""
+    given = {f"{name}.{key}" for name, section in config for key in section.model_fields_set}
+    return {key: value for key, value in config.flat().items() if key in given}
 
 
 def build_config(values: Mapping[str, Any]) -> Config:
     """A config from values by dotted key. A value may be text, as the user typed it."""
     tree: dict[str, dict[str, Any]] = {}
     for key, value in values.items():
+        for text in value if isinstance(value, dict | list) else [value]:
+            hide(str(text))
         if key not in FIELDS:
             raise UserError(f"There is no config key '{key}'. {_suggest_key(key)}")
         section, name = key.split(".")
@@ -117,7 +123,8 @@ def build_config(values: Mapping[str, Any]) -> Config:
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False)
+    """The config as a file holds it, without credentials."""
+    return yaml.safe_dump(config.public().model_dump(mode="json"), sort_keys=False)
 
 
 def read_keys(path: Path) -> dict[str, Any]:
@@ -138,7 +145,7 @@ def _locate(source: str, folder: Path) -> Path:
     if source in known:
         return known[source]
     path = folder / files.user_path(source)
-    if path.is_file() or _is_run_folder(path):
+    if path.is_file() or ((path / RUN_CONFIG).is_file() and is_run_folder(path)):
         return path
     if path.is_dir():
         raise UserError(
@@ -150,58 +157,39 @@ def _locate(source: str, folder: Path) -> Path:
     raise UserError(f"There is no preset '{source}'. {did_you_mean(source, known)}")
 
 
-def _read_with_parents(
-    path: Path, stored: set[str], children: tuple[Path, ...] = ()
-) -> dict[str, Any]:
-    """Adds to `stored` the keys whose values come from a run or a model, and not from the user."""
+def _read_with_parents(source: str, within: Path, children: tuple[Path, ...] = ()) -> Layers:
+    path = _locate(source, within)
     if path.resolve() in children:
         raise UserError(f"{path} extends itself, directly or through other files.")
-    values = _read_run(path) if path.is_dir() else read_keys(path)
-    # A run's own config names the place where it began. It may since have been copied or moved.
-    folder = path if path.is_dir() else path.parent
-    if folder.absolute().parent.name == "checkpoints":
+    file = path / RUN_CONFIG if path.is_dir() else path
+    values = read_keys(file)
+    folder = file.parent
+    if folder.absolute().parent.name == CHECKPOINTS:
         folder = folder.absolute().parents[1]
-    is_stored = False
-    if path.is_dir() or path.name == RUN_CONFIG:
-        if _is_run_folder(folder):
-            values["run.dir"] = str(folder)
-        is_stored = _is_run_folder(folder) or path.with_name(files.MANIFEST).exists()
-    inherited = {}
-    if "extends" in values:
-        parent_path = _locate(str(values.pop("extends") or ""), path.parent)
-        values = _one_source_of_data(values) if "data.mix" not in values else values
-        inherited = _read_with_parents(parent_path, stored, (*children, path.resolve()))
-    stored.difference_update(values)
-    if is_stored:
-        stored.update(values, inherited)
-    return {k: v for k, v in inherited.items() if k.removeprefix(_FORMERLY) not in values} | values
-
-
-def _is_run_folder(path: Path) -> bool:
-    has_run = (path / ".lock").exists() or any(path.glob(_CHECKPOINTS))
-    return has_run and (path / RUN_CONFIG).is_file()
-
-
-def _read_run(folder: Path) -> dict[str, Any]:
-    """A run's config, less a stop that it has reached, and a rewind or skip that it has made."""
-    values = read_keys(folder / RUN_CONFIG)
-    newest = _newest_config(folder)
-    if newest is None:
-        return values
-    stop_at = str(values.get("train.stop_at"))
-    if stop_at.isdecimal() and int(stop_at) <= _step_of(newest):
-        del values["train.stop_at"]
-    once = ("run.resume_from", "run.skip_steps")
-    with suppress(UserError):  # a damaged checkpoint is reported when it is opened
-        then = read_keys(newest)
-        if all(then.get(key) == values.get(key) for key in once):
-            return {key: value for key, value in values.items() if key not in once}
-    return values
+    run_folder = folder if file.name == RUN_CONFIG and is_run_folder(folder) else None
+    preset = next((name for name, own in presets().items() if own.samefile(path)), None)
+    kind = "preset" if preset else "file"
+    if run_folder or (file.name == RUN_CONFIG and file.with_name(files.MANIFEST).exists()):
+        kind = "stored"
+        values = {key: value for key, value in values.items() if key not in ACT_ONCE}
+    if run_folder:  # its config names the place where it began, but it may since have been moved
+        values["run.dir"] = str(run_folder)
+    if "extends" not in values:
+        return Layers(values, dict.fromkeys(values, kind), path, preset, run_folder)
+    parent = _read_with_parents(
+        str(values.pop("extends") or ""), file.parent, (*children, path.resolve())
+    )
+    if "data.mix" in values:  # which replaces any data.path beside it, as in a stored config
+        values.pop("data.path", None)
+    merged = laid_over(parent.values, values)
+    kinds = parent.kinds | dict.fromkeys(merged if kind == "stored" else values, kind)
+    return Layers(merged, kinds, path, preset or parent.preset, run_folder or parent.run_folder)
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, str]:
     values = {}
     for text in overrides:
+        hide(text)
         key, equals, value = text.partition("=")
         if not equals:
             raise UserError(f"'{text}' is not an override. Write key=value, as in train.steps=100.")
@@ -240,9 +228,11 @@ def _parse_mix(text: str) -> dict[str, str]:
     """From `a:3,b:1`, with or without braces, quotes and spaces."""
     pairs = [re.fullmatch(r"(.+)[:=]([^/:=]+)", part) for part in text.strip("{} ,").split(",")]
     mix = {pair[1].strip(" '\""): pair[2].strip() for pair in pairs if pair}
-    if len(mix) < len(pairs):
+    # The second shows a comma in a password, whose halves must not be taken for two corpora.
+    if len(mix) < len(pairs) or (is_url(text) and any("@" in k and not is_url(k) for k in mix)):
         raise UserError(
             f"data.mix={text} must name each corpus once, with its weight, as data/a:3,data/b:1."
+            + " In a URL, write a comma as %2C." * is_url(text)
         )
     return mix
 

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from txl_dist.config.limits import LIMITS
-from txl_dist.errors import without_credentials
+from txl_dist.urls import public_url
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
@@ -391,7 +391,7 @@ class EvalConfig(Section):
     every: NonNegativeInt = 0
     """Validate every so many steps and at the last one; 0 is never during training."""
     valid_tokens: PositiveInt | None = None
-    """Validation during training scores only this many tokens. `txl eval` scores them all."""
+    """Validation scores this many tokens, spread over the split. `txl eval` scores them all."""
     sample_tokens: NonNegativeInt = 100
     """Length of the sample that TensorBoard shows at each validation; 0 shows none."""
     tgt_len: PositiveInt | None = None
@@ -498,10 +498,10 @@ class Config(Section):
         return shape | {"compress": fixed if self.compress.cmem_len else "off"}
 
     def public(self) -> Self:
-        """The config without the credentials of its URLs, for exports and logs."""
+        """The config without the credentials of its URLs, as every file and log has it."""
         data = self.data
-        path = data.path and without_credentials(data.path)
-        mix = data.mix and {without_credentials(url): weight for url, weight in data.mix.items()}
+        path = data.path and public_url(data.path)
+        mix = data.mix and {public_url(url): weight for url, weight in data.mix.items()}
         return self.model_copy(update={"data": data.model_copy(update={"path": path, "mix": mix})})
 
     def own_code(self) -> dict[str, str]:

@@ -65,6 +65,8 @@ def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footpri
 
     weights = stored * parameters / (place.world_size if stage == 3 else 1)
     gradients = stored * parameters / (place.world_size if stage >= 2 else 1)
+    if micro_batch_size < most_lanes(config, place) or config.optim.update_every > 1:
+        gradients *= 4 / stored  # their sum is in fp32
     # Adam's moments; ZeRO adds a master copy and, during the update, a flat fp32 gradient.
     optimizer = (8 if autocast else 16) * parameters / (place.world_size if stage else 1)
     if config.optim.name == "muon":  # the owner's whole copy and its gradient, but one moment
@@ -141,8 +143,11 @@ def _activations(config: Config, place: Placement, lanes: int, compute: int, sto
 
 def largest_micro_batch(config: Config, place: Placement, capacity: float) -> int | None:
     """The size that needs the fewest passes and fits in `capacity` bytes, if any does."""
+    lanes = most_lanes(config, place)
+    if estimate(config, place, lanes).total <= USABLE_SHARE * capacity:
+        return lanes  # a single pass has no sum to keep, so it may fit where two do not
     fitting = bisect_right(
-        range(1, most_lanes(config, place) + 1),
+        range(1, lanes),
         USABLE_SHARE * capacity,
         key=lambda size: estimate(config, place, size).total,
     )

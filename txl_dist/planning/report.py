@@ -61,7 +61,7 @@ def plan(
         "checkpoint_gib": checkpoint / 2**30,
         "disk_gib": timing.most_checkpoints(config) * checkpoint / 2**30,
         "suggested_checkpoint_every": _round_up(save_s / SHARE_FOR_SAVES / step.total),
-        "suggested_eval_lanes": _fastest_lanes(config, place.world_size, hardware),
+        "suggested_eval_lanes": place.world_size,
         "most_useful_gpus": enough,
         "estimated_scaling": scaling,
         "warnings": _warnings(config, place, step, chosen["fits"]),
@@ -91,20 +91,6 @@ def _on_gpus(config: Config, place: Placement, hardware: Hardware) -> dict[str, 
         "gpu_hours": place.world_size * seconds / 3600,
         "fits": memory["fits"],
     }
-
-
-def _fastest_lanes(config: Config, gpus: int, hardware: Hardware) -> int:
-    """The `eval.lanes` that validates fastest. More than the GPUs would only re-read more text."""
-    tokens = config.eval.valid_tokens
-    if tokens is None:
-        return gpus
-
-    def seconds(lanes: int) -> float:
-        settings = config.eval.model_copy(update={"lanes": lanes})
-        changed = config.model_copy(update={"eval": settings})
-        return timing.validation_seconds(changed, gpus, tokens, hardware)
-
-    return min(_divisors(gpus), key=seconds)
 
 
 def _divisors(number: int) -> list[int]:

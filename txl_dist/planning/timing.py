@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from txl_dist.config import Config
-from txl_dist.inference.streams import receptive_field
+from txl_dist.inference.evaluate import SAMPLED_PIECES, sampled_context
 from txl_dist.model.counts import (
     count_parameters,
     inference_flops_per_token,
@@ -109,11 +109,9 @@ def _bytes_sent(config: Config, place: Placement, passes: int) -> tuple[float, f
 
 
 def validation_seconds(config: Config, gpus: int, tokens: int, hardware: Hardware) -> float:
-    """The busiest GPU's time. Each lane first re-reads the text that its memory depends on."""
-    settings = config.resolved_eval()
-    own = tokens / settings.lanes
-    before = min(receptive_field(config.model, config.compress, settings), tokens - own)
-    read = math.ceil(settings.lanes / gpus) * (own + before)
+    """The busiest GPU's time. Each piece first re-reads the text that its memory depends on."""
+    context = sampled_context(config.model, config.compress, config.resolved_eval())
+    read = math.ceil(SAMPLED_PIECES / gpus) * (tokens / SAMPLED_PIECES + context)
     return read * inference_flops_per_token(config) / (hardware.tflops * 1e12)
 
 

@@ -31,6 +31,6 @@ def train(
     from txl_dist.train.run import train_from_python  # imports torch
 
     return train_from_python(
-        config, overrides, task=task, loader=loader, optimizer=optimizer,
-        deepspeed_extras=deepspeed_config or {}, trust_code=trust_code,
+        config, overrides, deepspeed_config,
+        task=task, loader=loader, optimizer=optimizer, trust_code=trust_code,
     )  # fmt: skip

@@ -46,7 +46,8 @@ class LaneLoader(Loader):
         train = config.train
         parts = parts_of(corpus, train.batch_size)
         shifts = [derive_seed("lanes", config.run.seed)] * len(parts)
-        if saved:  # even with another seed or tgt_len, a lane must go on where its memory ends
+        if saved and {"first_lane_offset", "first_lane_offsets"} & saved.keys():
+            # Even with another seed or tgt_len, a lane must go on where its memory ends.
             offsets = saved.get("first_lane_offsets") or [saved["first_lane_offset"]]
             shifts = [offset - saved["step"] * train.tgt_len for offset in offsets]
         self._positions: list[Lanes] = []

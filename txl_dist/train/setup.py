@@ -116,8 +116,13 @@ class RunSetup:
         monitor = LossMonitor(config, LossHistory())
         state = TrainState(engine, train_step, self.loader, monitor, self.resume.text_skipped)
         if resumed:
-            with group.sync_errors():  # after a skip, the memory would be of other text
-                state.load(resumed, config, with_memory=not self.resume.skips)
+            with (
+                group.sync_errors()
+            ):  # after a skip or in a branch, the memory may be of other text
+                has_other_text = resumed.corpus_fingerprint != self.corpus.fingerprint
+                state.load(resumed, config, with_memory=not (self.resume.skips or has_other_text))
+            if has_other_text:  # a harder text is no divergence
+                monitor.history = LossHistory()
         return state
 
     def _token_ranks(self, group: Group) -> torch.Tensor | None:
@@ -192,10 +197,14 @@ def set_up_run(config: Config, group: Group, components: Components) -> RunSetup
 
     with group.sync_errors():
         if resumed:
-            compatibility.check_resume(resumed, config, corpus, components.names())
+            compatibility.check_resume(
+                resumed, config, corpus, components.names(), resume.is_branch_point
+            )
         if initial:
             compatibility.check_shape(initial, config)
-        loader = (components.loader or LaneLoader)(config, corpus, lanes, resume.loader_state())
+        loader = (components.loader or LaneLoader)(
+            config, corpus, lanes, resume.loader_state(corpus)
+        )
         compatibility.check_loader_state(loader.state(resume.step + resume.text_skipped))
         precision = resolve_precision(config.engine.precision, group.device)
         place = Placement(group.world_size, precision, group.device.type == "cuda")
@@ -224,7 +233,10 @@ def _check_settings(config: Config, components: Components) -> None:
     if config.eval.dynamic:
         raise UserError("eval.dynamic is for `txl eval`. Validation in training never learns.")
     if components.deepspeed_extras and config.engine.name != "deepspeed":
-        raise UserError(f"--deepspeed_config conflicts with engine.name={config.engine.name}.")
+        raise UserError(
+            f"--deepspeed_config conflicts with engine.name={config.engine.name}. To drop the one "
+            "that a run has stored, give a file that holds {}."
+        )
     if components.optimizer and config.optim.name not in ("adam", "adamw"):
         raise UserError(f"optimizer= conflicts with optim.name={config.optim.name}. Give one.")
     for key, name in config.own_code().items():
@@ -239,8 +251,8 @@ def _checked_corpus(config: Config, group: Group) -> Corpus:
     len(corpus.tokenizer)  # reads the vocabulary
     for _, part, _ in parts_of(corpus, config.train.batch_size):
         part.check_sizes("train", share=slice(group.rank, None, group.world_size))
-        if config.eval.every:
-            part.split("valid").check(config.eval.valid_tokens)
+        if config.eval.every and "valid" in part.manifest["splits"]:
+            part.split("valid").check()
     return corpus
 
 
@@ -253,6 +265,13 @@ def _completed(config: Config, corpus: Corpus, source: SavedModel | None) -> Con
     actual = len(corpus.tokenizer)
     if declared not in (None, actual):
         log.warning(f"model.vocab_size is {declared:,}, but the data has {actual:,}: using that.")
+    parts = parts_of(corpus, config.train.batch_size)
+    lacking = [part.corpus for part in parts if "valid" not in part.corpus.manifest["splits"]]
+    if lacking and config.eval.every:
+        if len(lacking) < len(parts):
+            lacking[0].split("valid")  # refuses
+        log.warning(f"{lacking[0].location} has no valid split, so the run is not validated.")
+        values["eval.every"] = 0
     mix = config.data.mix and {absolute(path): weight for path, weight in config.data.mix.items()}
     if mix and len(mix) < len(config.data.paths):
         raise UserError("data.mix names one corpus twice.")

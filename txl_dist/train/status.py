@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from txl_dist.config.load import RUN_CONFIG, build_config, read_keys
+from txl_dist.config.load import build_config, read_keys
+from txl_dist.config.record import RUN_CONFIG, RunRecord, checkpoint_folders, is_run_folder, step_of
 from txl_dist.console import log
 from txl_dist.errors import UserError
-from txl_dist.train.checkpointing.record import RunRecord
-from txl_dist.train.checkpointing.run_lock import is_in_use
+from txl_dist.train.run_lock import is_in_use, is_our_lock
 
 
 def status_of(folders: Sequence[Path]) -> list[dict[str, Any]]:
@@ -31,15 +31,13 @@ def status_of(folders: Sequence[Path]) -> list[dict[str, Any]]:
 
 
 def _is_run(folder: Path) -> bool:
-    has_saved = (folder / RUN_CONFIG).is_file() and (folder / "checkpoints").is_dir()
-    return has_saved or (folder / ".lock").exists()
+    return is_run_folder(folder) or is_our_lock(folder)
 
 
 def _read(folder: Path) -> dict[str, Any]:
     has_config = (folder / RUN_CONFIG).is_file()
     config = build_config(read_keys(folder / RUN_CONFIG)).public() if has_config else None
-    names = (path.name.removeprefix("step-") for path in folder.glob("checkpoints/step-*"))
-    saved = max(map(int, filter(str.isdecimal, names)), default=0)
+    saved = max(map(step_of, checkpoint_folders(folder)), default=0)
     last: dict[str, Any] = {}
     best: dict[str, Any] = {}
     for record in _records(folder):
@@ -56,7 +54,7 @@ def _read(folder: Path) -> dict[str, Any]:
         state = "diverged"
     elif config and saved >= config.train.steps:
         state = "finished"
-    metric = "bpc" if "valid/bpc" in best else "ppl"
+    metric = next((name for name in ("bpc", "bits_per_token") if f"valid/{name}" in best), "ppl")
     return {
         "run": str(folder),
         "state": state,

@@ -11,14 +11,16 @@ from txl_dist.cluster.progress import PROGRESS
 from txl_dist.cluster.stop import STOP
 from txl_dist.errors import FinalError, StoppedError, TxlError
 from txl_dist.train.checkpointing.checkpointer import Checkpointer
+from txl_dist.train.checkpointing.state import TrainState
 from txl_dist.train.engines.guard import Counters
 from txl_dist.train.loader import Prefetcher
 from txl_dist.train.metrics.logger import MetricsLogger
 from txl_dist.train.metrics.profiler import step_profiler
 from txl_dist.train.optim.schedule import is_averaging, learning_rate, steps_in_update
+from txl_dist.train.run_dir import RunDir
 from txl_dist.train.setup import RunSetup
 from txl_dist.train.task import Batch
-from txl_dist.train.validation import validate
+from txl_dist.train.validation import validate, validate_again
 
 SLOW_STEP_S = 1.0  # beside such a step a vote costs nothing, and a stop should not wait for another
 
@@ -38,20 +40,21 @@ class StepFlags(NamedTuple):
 class Trainer:
     """Trains one run on this rank. Every rank calls every method."""
 
-    def __init__(self, setup: RunSetup, group: Group) -> None:
+    def __init__(self, setup: RunSetup, state: TrainState, group: Group, run_dir: RunDir) -> None:
         config = setup.config
         self.setup = setup
         self.config = config
         self.group = group
+        self.run_dir = run_dir
         self.batches = Prefetcher(setup.loader, setup.resume.text_skipped, setup.last_step, group)
-        self.state = setup.create_state(group)
+        self.state = state
         steps = range(setup.first_step + 1, setup.last_step + 1)
         spikes = self.state.engine.counters.spikes
         self.logger = MetricsLogger(
-            config, setup.corpus, group, steps, setup.engine.precision, spikes
+            config, setup.corpus, group, steps, setup.engine.precision, spikes, run_dir
         )
         self.checkpointer = Checkpointer(
-            config, setup.corpus, group, setup.first_step, setup.choices, self.logger
+            config, setup.corpus, group, setup.first_step, setup.choices, self.logger, run_dir
         )
         if steps and self.checkpointer.record.diverged:
             self.checkpointer.record_divergence(None)
@@ -65,9 +68,12 @@ class Trainer:
         state = self.state
         with (
             console.progress("step", self.setup.last_step, state.step, lines=False) as bar,
-            step_profiler(self.config, state.step, self.group.is_rank0) as profiler_step,
+            step_profiler(
+                self.config, state.step, self.group.is_rank0, self.run_dir
+            ) as profiler_step,
             state.train_step,
         ):
+            self.validate_older_checkpoints()
             self.validate_if_due()  # a stop may have cut it short
             flags = self.sync_flags()
             while not flags.stop:
@@ -134,6 +140,17 @@ class Trainer:
                 state, self.config, setup.corpus, setup.eval_attention, self.group, self.logger
             )
             self.checkpointer.record_validation(state)
+
+    def validate_older_checkpoints(self) -> None:
+        """Scores an earlier release's checkpoints as this one does, so that the best is known."""
+        if not self.config.eval.every or self.state.step >= self.setup.last_step:
+            return
+        setup = self.setup
+        older = self.group.run_on_rank0(self.checkpointer.validated_on_the_front)
+        if losses := validate_again(
+            older, self.config, setup.corpus, setup.eval_attention, self.group
+        ):
+            self.checkpointer.replace_losses(losses)
 
     def save_if_due(self, flags: StepFlags) -> None:
         if not flags.writing:

@@ -10,33 +10,32 @@ The threads make no collective, so they cannot disturb the order of the loop's.
 """
 
 import math
-import shutil
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from txl_dist import files
-from txl_dist.checkpoint.format import write_manifest, write_tensors
-from txl_dist.checkpoint.store import CheckpointStore
+from txl_dist.checkpoint.format import SavedModel, write_manifest, write_tensors
 from txl_dist.cluster.background import in_background
 from txl_dist.cluster.group import Group
 from txl_dist.cluster.progress import PROGRESS
 from txl_dist.cluster.stop import STOP
 from txl_dist.config import Config
+from txl_dist.config.record import RunRecord
 from txl_dist.console import log, survived
 from txl_dist.data.corpus import Corpus
 from txl_dist.errors import FinalError, TxlError, as_run_error
-from txl_dist.train.checkpointing.record import RunRecord
 from txl_dist.train.checkpointing.state import Snapshot, TrainState
 from txl_dist.train.metrics.logger import MetricsLogger
 from txl_dist.train.optim.schedule import last_held_step
+from txl_dist.train.run_dir import FolderLostError, RunDir
 
-REQUEST_FILE = "save-now"  # a user creates it in the run folder
-SECONDS_BETWEEN_LOOKS = 1.0  # for that file, which on a network file system can outlast a step
+SECONDS_BETWEEN_LOOKS = 1.0  # at the run folder, since on a network one can outlast a step
 SECONDS_TO_RETRY = 60.0  # after a failed save
 MOST_FAILURES = 10  # in a row; then the run ends, since all that it trains would be lost
 LAST_SAVE_TRIES = 4  # a thirtieth of `run.timeout_s` apart
@@ -65,13 +64,15 @@ class Checkpointer:
         first_step: int,
         choices: Mapping[str, Any],
         logger: MetricsLogger,
+        run_dir: RunDir,
     ) -> None:
         self._config = config
         self._tokenizer = corpus.tokenizer
         self._group = group
         self._logger = logger
-        self._folder = files.user_path(config.run.dir)
-        self._store = CheckpointStore(self._folder)
+        self._run_dir = run_dir
+        self._store = run_dir.store
+        self._fingerprint = corpus.fingerprint
         self._scoring = config.resolved_eval().scoring()
         self._facts = {**choices, "corpus_fingerprint": corpus.fingerprint}
         self._facts |= {"world_size": group.world_size, "valid_settings": self._scoring}
@@ -93,15 +94,13 @@ class Checkpointer:
         return self._pending is not None and not self._pending.work.done()
 
     def is_requested(self) -> bool:
-        """Whether the clock or the user asks for a save. Only rank 0 looks."""
+        """Whether the clock or the user asks for a save. Rank 0 raises if its folder is gone."""
         if not self._group.is_rank0:
             return False
         now = time.monotonic()
         if now >= self._next_look:
             self._next_look = now + SECONDS_BETWEEN_LOOKS
-            if (request := self._folder / REQUEST_FILE).exists():
-                request.unlink(missing_ok=True)
-                self._user_asked = True
+            self._user_asked |= self._run_dir.take_save_request()
         return self._user_asked or now >= self._due_at
 
     def is_due(self, state: TrainState) -> bool:
@@ -125,7 +124,7 @@ class Checkpointer:
         training["valid_loss"] = self._count_validation(state)
         snapshot = state.snapshot(self._config, self._group)
         try:
-            folder = self._group.run_on_rank0(lambda: self._store.begin(state.step))
+            folder = self._group.run_on_rank0(lambda: self._run_dir.begin_checkpoint(state.step))
         except TxlError as error:
             self._report(error, state.step)
             return
@@ -142,7 +141,7 @@ class Checkpointer:
                 digests = pending.work.result()
         except TxlError as error:
             self._pending = None
-            self._on_rank0(lambda: shutil.rmtree(pending.folder, ignore_errors=True))
+            self._on_rank0(lambda: self._run_dir.abandon_checkpoint(pending.folder))
             self._report(error, pending.training["step"])
             return
         if pending.is_written:
@@ -198,16 +197,31 @@ class Checkpointer:
         if self._pending and self._pending.training["step"] == step:  # its manifest is yet to come
             self._pending.training["valid_loss"] = self._count_validation(state)
         elif step == self.saved_step and (loss := self._count_validation(state)) is not None:
-            self._on_rank0(lambda: self._store.record_loss(step, loss, self._scoring))
+            self._on_rank0(lambda: self._run_dir.record_loss(step, loss, self._scoring))
+
+    def validated_on_the_front(self) -> list[SavedModel]:
+        """Checkpoints before version 3, whose `eval.valid_tokens` were the split's first."""
+        alike = self._store.validated_with(self._scoring, self._fingerprint)
+        return [saved for saved in alike if saved.manifest["version"] < 3]
+
+    def replace_losses(self, losses: Mapping[int, float]) -> None:
+        """Gives checkpoints new validation losses, by step."""
+
+        def replace() -> float:
+            for step, loss in losses.items():
+                self._run_dir.record_loss(step, loss, self._scoring)
+            return self._store.best_loss(self._scoring, self._fingerprint)
+
+        self.finish()
+        self._best_loss = self._group.run_on_rank0(replace)
 
     def _open(self) -> tuple[RunRecord, float]:
-        self._store.clean_up(self._first_step)
-        record = RunRecord.read(self._folder)
-        record.last_saved = self._first_step
+        self._run_dir.clean_up(self._first_step)
+        record = RunRecord.read(self._run_dir.path)
         if record.last_good not in self._store.steps():
             record.last_good = None
-        record.write(self._folder)
-        return record, self._store.best_loss(self._scoring)
+            self._run_dir.write_record(record)
+        return record, self._store.best_loss(self._scoring, self._fingerprint)
 
     def _write(self, folder: Path, snapshot: Snapshot) -> dict[str, files.FileDigest]:
         digests: dict[str, files.FileDigest] = {}
@@ -218,7 +232,7 @@ class Checkpointer:
     def _commit(self, pending: _Pending, digests: dict[str, files.FileDigest]) -> None:
         self._logger.sync()  # so that they are never behind a checkpoint
         write_manifest(pending.folder, self._config, self._tokenizer, digests, pending.training)
-        self._store.commit(pending.folder, pending.training["step"])
+        self._run_dir.commit_checkpoint(pending.folder, pending.training["step"])
 
     def _count_validation(self, state: TrainState) -> float | None:
         loss = state.valid_loss
@@ -229,7 +243,7 @@ class Checkpointer:
 
     def _update_record(self, **changes: Any) -> None:
         record = self.record = self.record.model_copy(update=changes)
-        self._on_rank0(lambda: record.write(self._folder))
+        self._on_rank0(lambda: self._run_dir.write_record(record))
         # A start that saves nothing deletes nothing, nor does one that knows of no good checkpoint.
         if (good := record.last_good) and self.saved_step > self._first_step:
             self._on_rank0(lambda: self._prune(good))
@@ -240,9 +254,10 @@ class Checkpointer:
             min((step for step in steps if step >= held), default=good)
             for held in self.record.decays_after
         ]
-        self._store.prune(self._config.checkpoint.keep, also=[good, *before_decays])
+        self._run_dir.prune(self._config.checkpoint.keep, also=[good, *before_decays])
 
     def _report(self, error: TxlError, step: int) -> None:
+        self._group.run_on_rank0(self._run_dir.check_in_place)
         self._failures.append(error)
         if len(self._failures) == MOST_FAILURES:
             self.finish()
@@ -260,7 +275,10 @@ class Checkpointer:
         """Queues housekeeping, which may fail at no cost to the run."""
 
         def guarded() -> None:
-            with survived(f"Housekeeping in {self._folder} failed."):
+            with (
+                survived(f"Housekeeping in {self._run_dir.path} failed."),
+                suppress(FolderLostError),
+            ):
                 work()
 
         if self._group.is_rank0:

@@ -15,6 +15,7 @@ from txl_dist.errors import UserError
 from txl_dist.files import user_path
 from txl_dist.model.compression import initial_weights
 from txl_dist.model.counts import parameter_shapes
+from txl_dist.train.metrics.profiler import trace_name
 from txl_dist.train.optim.schedule import last_held_step, learning_rate, steps_in_update
 
 # The trainer's own keys in a manifest's `training`.
@@ -32,17 +33,27 @@ _INCIDENTAL |= {
     "data.cache_dir",
     "data.cache_gib",
 }
-_INCIDENTAL |= {"checkpoint.every_minutes", "checkpoint.every_s"}
+_INCIDENTAL |= {"log.profile_at", "checkpoint.every_minutes", "checkpoint.every_s"}
 _DROPOUT = {"dropout", "dropatt", "dropout_in", "dropout_out", "dropword", "variational_dropout"}
 
 
 def check_resume(
-    saved: SavedModel, config: Config, corpus: Corpus, components: dict[str, str]
+    saved: SavedModel,
+    config: Config,
+    corpus: Corpus,
+    components: dict[str, str],
+    is_branch_point: bool = False,
 ) -> None:
-    """Refuses what would make the weights or the memory meaningless, and reports other changes."""
+    """Refuses what would be meaningless or without effect, and reports other changes.
+
+    A branch is a new run, so it may read other text of the same vocabulary.
+    """
     fixed = _changes(saved.config.shape(), config.shape())
     fixed += _changes(*({"train.batch_size": c.train.batch_size} for c in (saved.config, config)))
-    if saved.training["corpus_fingerprint"] != corpus.fingerprint:
+    if is_branch_point:
+        if saved.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
+            fixed.append("the text has another vocabulary")
+    elif saved.corpus_fingerprint != corpus.fingerprint:
         changed = f"the corpus at {config.data.path} is not the one that it was trained on"
         fixed.append(
             "data.mix has other corpora or lanes than before" if config.data.mix else changed
@@ -58,6 +69,12 @@ def check_resume(
         fixed.append(f"it started from {began or 'random weights'}, not run.init_from={named}")
     if config.train.steps < (step := saved.training["step"]):
         fixed.append(f"it is past train.steps={config.train.steps}, at step {step}")
+    fixed += _without_effect(saved.config, config, step, is_branch_point)
+    if fixed and is_branch_point:
+        raise UserError(
+            f"No branch can start from {config.run.branch_from}: {'; '.join(fixed)}. Undo that, or "
+            "use run.init_from, which takes only the weights."
+        )
     if fixed:
         raise UserError(
             f"{config.run.dir} cannot be resumed: {'; '.join(fixed)}. Undo that, or choose "
@@ -76,6 +93,21 @@ def check_resume(
         saved.check_version(key, name)
     if config.train.steps > max(step, saved.config.train.steps):
         _warn_of_a_higher_rate(saved.config, config, step)
+
+
+def _without_effect(before: Config, config: Config, step: int, is_new_run: bool) -> list[str]:
+    """The changes that come too late at this step."""
+    keys = [] if is_new_run else ["model.init_std", "model.proj_init_std", "model.zero_init"]
+    if config.optim.warmup_steps <= step and not is_new_run:
+        keys.append("optim.warmup_from")
+    if (config.optim.average_after or step) < step:
+        keys.append("optim.average_after")
+    has_trace = (user_path(config.run.dir) / trace_name(config)).exists()
+    if (config.log.profile_at or step + 1) <= step and not has_trace:
+        keys.append("log.profile_at")
+    old, new = before.flat(), config.flat()
+    changes = _changes(old, {key: new[key] for key in keys})
+    return [f"{change}, which has no effect after step {step}" for change in changes]
 
 
 def _warn_of_a_higher_rate(before: Config, config: Config, step: int) -> None:

@@ -4,23 +4,20 @@ A requeued job runs the same command again, so a rewind or a skip must happen on
 checkpoints therefore record the request, and a request that is on record is not carried out.
 """
 
-import itertools
-import shutil
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 from txl_dist import files
-from txl_dist.checkpoint.format import MODEL, SavedModel
-from txl_dist.checkpoint.store import CheckpointStore, open_verified, step_of
+from txl_dist.checkpoint.format import MODEL, WEIGHTS, SavedModel
+from txl_dist.checkpoint.store import CheckpointStore, open_verified
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config
+from txl_dist.config.record import RunRecord, step_of
 from txl_dist.console import log
+from txl_dist.data.corpus import Corpus
 from txl_dist.errors import UserError
-from txl_dist.train.checkpointing.record import RunRecord
 from txl_dist.train.metrics.writers import last_logged_step
-
-SET_ASIDE = "set-aside"
+from txl_dist.train.run_dir import RunDir
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,7 @@ class Resume:
     skips: int = 0  # steps of text that this start passes over
     request: dict[str, Any] | None = None  # the latest rewind or skip, from any start
     branches: bool = False  # `saved` is another run's
+    is_branch_point: bool = False  # `saved` is another run's, or this run's copy of that
 
     @property
     def step(self) -> int:
@@ -42,11 +40,14 @@ class Resume:
         """The steps by which the loader runs ahead of the trainer."""
         return (self.saved.training.get("text_skipped", 0) if self.saved else 0) + self.skips
 
-    def loader_state(self) -> dict[str, Any] | None:
+    def loader_state(self, corpus: Corpus) -> dict[str, Any] | None:
         """What the loader gets of the checkpoint, with the step as the loader counts it."""
         if self.saved is None:
             return None
-        return self.saved.training | {"step": self.step + self.text_skipped - self.skips}
+        state = self.saved.training | {"step": self.step + self.text_skipped - self.skips}
+        if self.saved.corpus_fingerprint != corpus.fingerprint:  # a branch that reads other text
+            return {key: value for key, value in state.items() if not key.startswith("first_lane")}
+        return state
 
 
 def find_resume(config: Config, group: Group) -> Resume:
@@ -54,9 +55,7 @@ def find_resume(config: Config, group: Group) -> Resume:
     run = config.run
     store = CheckpointStore(files.user_path(run.dir))
     latest = store.latest_valid(group)
-    if run.branch_from and latest:
-        _check_same_origin(latest, run.branch_from, run.dir)
-    elif run.branch_from:
+    if run.branch_from and not latest:
         origin = files.user_path(run.branch_from)
         if not group.run_on_rank0(lambda: MODEL.holds(origin) and SavedModel.at(origin).training):
             raise UserError(
@@ -66,7 +65,22 @@ def find_resume(config: Config, group: Group) -> Resume:
         if run.resume_from or run.skip_steps:
             raise UserError("A new branch takes neither run.resume_from nor run.skip_steps.")
         saved = open_verified(origin, group, model_only=False)
-        return Resume(saved, request=saved.training.get("rewind"), branches=True)
+        return Resume(
+            saved, request=saved.training.get("rewind"), branches=True, is_branch_point=True
+        )
+    if not (run.branch_from and latest):
+        return _within_the_run(config, store, latest, group)
+    if not _has_branched_from(latest, run.branch_from):
+        _check_is_copy(latest, run.branch_from, run.dir)
+    resume = _within_the_run(config, store, latest, group)
+    is_own = _has_branched_from(resume.saved or latest, run.branch_from)
+    return replace(resume, is_branch_point=not is_own)
+
+
+def _within_the_run(
+    config: Config, store: CheckpointStore, latest: SavedModel | None, group: Group
+) -> Resume:
+    run = config.run
     done = latest.training.get("rewind") if latest else None
     # To go back to the same step with another remedy is a new request.
     remedies = [run.seed, config.engine.precision, config.model.dropout, config.model.dropatt]
@@ -85,45 +99,37 @@ def find_resume(config: Config, group: Group) -> Resume:
     return Resume(open_verified(folder, group, model_only=False), True, run.skip_steps, request)
 
 
-def _check_same_origin(latest: SavedModel, named: str, run_dir: str) -> None:
+def _has_branched_from(saved: SavedModel, named: str) -> bool:
+    """Whether a branch from there saved it. The branch's copy of where it began does not count."""
+    began = saved.config.run.branch_from
+    return bool(began and files.user_path(began).resolve() == files.user_path(named).resolve())
+
+
+def _check_is_copy(latest: SavedModel, named: str, run_dir: str) -> None:
+    """Refuses a run of another origin."""
     origin = files.user_path(named)
-    began = latest.config.run.branch_from
-    if began and files.user_path(began).resolve() == origin.resolve():
-        return
-    # Until its first save, a branch holds only the copy of where it began.
-    if not (MODEL.holds(origin) and SavedModel.at(origin).manifest == latest.manifest):
+
+    def weights(saved: SavedModel) -> dict[str, Any]:
+        return {k: v for k, v in saved.manifest["files"].items() if k.startswith(WEIGHTS)}
+
+    if not (MODEL.holds(origin) and weights(SavedModel.at(origin)) == weights(latest)):
         raise UserError(
             f"{run_dir} holds a run that did not branch from {named}. Choose another run.dir."
         )
+    if origin.resolve().parent == latest.folder.resolve().parent:
+        raise UserError(f"A branch needs a folder of its own, and {run_dir} holds {named}.")
 
 
-def copy_branch_point(folder: Path, resume: Resume) -> None:
-    """Gives a new branch its first checkpoint, so that it no longer needs the other run."""
-    if resume.branches and resume.saved:
-        store = CheckpointStore(folder)
-        partial = store.begin(resume.step)
-        shutil.copytree(resume.saved.folder, partial, dirs_exist_ok=True)
-        store.commit(partial, resume.step)
-
-
-def set_aside_later_work(folder: Path, resume: Resume) -> None:
+def set_aside_later_work(run_dir: RunDir, resume: Resume) -> None:
     """Keeps what this start would overwrite, unless that is only a killed start's last steps."""
-    store = CheckpointStore(folder)
-    later = [path for path in store.newest_first() if step_of(path) > resume.step]
+    later = [path for path in run_dir.store.newest_first() if step_of(path) > resume.step]
     later = later if resume.rewinds else []  # otherwise they are damaged
-    logged = last_logged_step(folder)
-    last_saved = RunRecord.read(folder).last_saved
+    logged = last_logged_step(run_dir.path)
+    last_saved = RunRecord.read(run_dir.path).last_saved
     was_killed = last_saved is not None and last_saved <= resume.step and not resume.rewinds
     if not later and (logged <= resume.step or was_killed):
         return
-    names = (f"{number}-after-step-{resume.step}" for number in itertools.count(1))
-    aside = next(path for name in names if not (path := folder / SET_ASIDE / name).exists())
-    (aside / "checkpoints").mkdir(parents=True)
-    for name in ("config.yaml", "metrics.jsonl", "tensorboard"):
-        if (source := folder / name).exists():
-            (shutil.copytree if source.is_dir() else shutil.copy2)(source, aside / name)
-    for path in later:
-        path.rename(aside / "checkpoints" / path.name)
+    aside = run_dir.set_aside(resume.step, later)
     if resume.rewinds:
         log.info(f"What came after step {resume.step:,} is now in {aside}")
     else:

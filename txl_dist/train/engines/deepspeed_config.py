@@ -1,7 +1,6 @@
 """The DeepSpeed dict, derived from the config and merged with a user's own JSON."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from txl_dist.errors import UserError
@@ -22,16 +21,6 @@ _RESERVED = {
 }
 
 
-def read_extras(path: Path) -> dict[str, Any]:
-    try:
-        extras = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(extras, dict):
-        raise UserError(f"{path} must hold one JSON object of DeepSpeed settings.")
-    return extras
-
-
 def uses_sharded_engine(setup: EngineSetup) -> bool:
     """Whether ZeRO runs as `ShardedEngine`, which does its own reduction and loss scaling."""
     given = _flatten(setup.deepspeed_extras).keys() - {"fp16.enabled"}
@@ -43,7 +32,7 @@ def uses_sharded_engine(setup: EngineSetup) -> bool:
 
 def accumulate_dtype(setup: EngineSetup) -> str:
     """The type in which a rank adds up its micro-batches' gradients."""
-    return _flatten(setup.deepspeed_extras).get(_ACCUMULATE_DTYPE) or setup.precision
+    return _flatten(setup.deepspeed_extras).get(_ACCUMULATE_DTYPE) or "fp32"
 
 
 def deepspeed_config(setup: EngineSetup, world_size: int, parameters: int) -> dict[str, Any]:
@@ -80,6 +69,8 @@ def deepspeed_config(setup: EngineSetup, world_size: int, parameters: int) -> di
         settings |= {"gradient_clipping": 0.0, "zero_optimization.compute_grad_norm": False}
         settings |= {"fp16.loss_scale": 1.0}
         settings.pop(_ACCUMULATE_DTYPE, None)  # DeepSpeed would replace ZeRO by another optimizer
+    elif settings["gradient_accumulation_steps"] > 1:
+        settings[_ACCUMULATE_DTYPE] = accumulate_dtype(setup)
     return _nest(settings)
 
 

@@ -8,7 +8,6 @@ from statistics import median_low
 import numpy as np
 from torch import Tensor
 
-from txl_dist import files
 from txl_dist.analysis.attention import Observation
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config, to_yaml
@@ -19,6 +18,7 @@ from txl_dist.model.counts import training_flops_per_token
 from txl_dist.train.engines.guard import Counters
 from txl_dist.train.metrics.throughput import ThroughputMeter, peak_flops, peak_memory_gib
 from txl_dist.train.metrics.writers import LogWriter
+from txl_dist.train.run_dir import RunDir
 
 
 class MetricsLogger:
@@ -32,6 +32,7 @@ class MetricsLogger:
         steps: range,
         precision: str,
         spikes: int,
+        run_dir: RunDir,
     ) -> None:
         self._group = group
         self._metric = corpus.tokenizer.metric
@@ -39,11 +40,13 @@ class MetricsLogger:
         self._spikes = spikes  # those that have been reported
         self._steps = config.train.steps
         self._tokens_per_step = config.train.batch_size * config.train.tgt_len
+        self._has_explained_bpb = False
+        self._last_validation: dict[str, float] = {}
         self._unlogged_save_s = 0.0
         self._step_without_save_s = 0  # the latest logged step, if it has no perf/save_s yet
         self._logs: LogWriter
         # What an earlier start logged at the step that this one resumes from.
-        self.already_logged = group.run_on_rank0(lambda: self._open(config, steps))
+        self.already_logged = group.run_on_rank0(lambda: self._open(config, steps, run_dir))
         # Times are of the steps that count: a killed start's lost steps and the wait are left out.
         self._started = time.monotonic() - self.already_logged.get("progress/wall_s", 0)
         self._last_progress = self.already_logged.get("step")
@@ -70,7 +73,8 @@ class MetricsLogger:
     ) -> str:
         """Logs a step. Returns a note for the progress bar."""
         values = {
-            **self._losses("train", losses["loss"]),
+            "train/loss": losses["loss"],
+            f"train/{self._metric}": in_metric(losses["loss"], self._metric),
             **{f"auxiliary/{name}": value for name, value in losses.items() if name != "loss"},
             "optim/lr": lr,
             **({} if norm is None else {"optim/grad_norm": float(norm)}),
@@ -87,14 +91,14 @@ class MetricsLogger:
         left = values["progress/left_s"] = self._seconds_left(step, values["perf/step_s"])
         self._write(lambda: self._logs.scalars(step, values))
         speed = f"{values['perf/tokens_per_s']:,.0f} tokens/s"
-        parts = [self.format_loss(losses["loss"]), f"lr {lr:.3g}"]
+        parts = [self._format(values, "train"), f"lr {lr:.3g}"]
         parts += [] if norm is None else [f"norm {values['optim/grad_norm']:.3g}"]
         parts += [speed, f"{timedelta(seconds=round(left))} left"]
         _line(f"step {step:,}/{self._steps:,}: {'  '.join(parts)}")
         if spikes := counters.spikes - self._spikes:
             self._spikes = counters.spikes
             log.warning(f"step {step:,}: skipped {spikes} update(s) for a spike in the gradient.")
-        return f"{self.format_loss(losses['loss'])} at step {step:,}  {speed}"
+        return f"{parts[0]} at step {step:,}  {speed}"
 
     def validation(
         self, step: int, score: Score, by_corpus: Mapping[str, Score], seconds: float
@@ -103,10 +107,15 @@ class MetricsLogger:
         values = {"perf/valid_s": seconds, **self._progress(step)}
         for name, own in ({"": score} | dict(by_corpus)).items():
             tag = f"valid/{name}".rstrip("/")
-            values |= self._losses(tag, own.loss) | ({f"{tag}/bpb": own.bpb} if own.bpb else {})
-            result = f"{self.format_loss(own.loss)} on {own.tokens:,} tokens"
+            values |= {f"{tag}/loss": own.loss, f"{tag}/{self._metric}": getattr(own, self._metric)}
+            values |= {f"{tag}/bpb": own.bpb} if own.bpb else {}
+            result = f"{self._format(values, tag)} on {own.tokens:,} tokens"
             result += f" of {name}" if name else f"{self._caveat} in {seconds:.1f} s"
             _line(f"step {step:,}: valid {result}")
+        self._last_validation = values
+        if score.no_bpb and not self._has_explained_bpb:
+            self._has_explained_bpb = True
+            log.info(f"There is no valid/bpb, since {score.no_bpb}.")
         self._write(lambda: self._logs.scalars(step, values))
 
     def save_begun(self, step: int, seconds: float) -> None:
@@ -143,21 +152,22 @@ class MetricsLogger:
     def sync(self) -> None:
         self._write(lambda: self._logs.sync())
 
-    def format_loss(self, loss: float) -> str:
-        return f"loss {loss:.4f}  {self._metric} {in_metric(loss, self._metric):.3f}"
+    def describe_validation(self) -> str:
+        """The result of the last step's validation, which an earlier start may have logged."""
+        return self._format(self._last_validation or self.already_logged, "valid")
 
-    def _open(self, config: Config, steps: range) -> dict[str, float]:
-        folder = files.user_path(config.run.dir)
-        self._logs = LogWriter(folder, steps.start - 1)
+    def _format(self, values: Mapping[str, float], tag: str) -> str:
+        loss = values[f"{tag}/loss"]
+        quoted = values.get(f"{tag}/{self._metric}") or in_metric(loss, self._metric)
+        return f"loss {loss:.4f}  {self._metric} {quoted:.3f}"
+
+    def _open(self, config: Config, steps: range, run_dir: RunDir) -> dict[str, float]:
+        self._logs = LogWriter(run_dir, steps.start - 1)
         if steps:
-            files.replace_text(folder / "config.yaml", to_yaml(config))
             # At the next step, so that a restart replaces it.
-            self._logs.text(steps.start, "config", to_yaml(config.public()))
+            self._logs.text(steps.start, "config", to_yaml(config))
             self._logs.hyperparameters(steps.start, config.public().flat())
         return self._logs.at_resumed_step
-
-    def _losses(self, split: str, loss: float) -> dict[str, float]:
-        return {f"{split}/loss": loss, f"{split}/{self._metric}": in_metric(loss, self._metric)}
 
     def _progress(self, step: int) -> dict[str, float]:
         """The wall time and the tokens seen, unless this step has logged them already."""

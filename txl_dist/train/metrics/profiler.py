@@ -5,13 +5,19 @@ from contextlib import contextmanager
 
 from torch import profiler
 
-from txl_dist import files
 from txl_dist.config import Config
 from txl_dist.console import log, survived
+from txl_dist.train.run_dir import RunDir
+
+
+def trace_name(config: Config) -> str:
+    return f"trace-step-{config.log.profile_at}.json"
 
 
 @contextmanager
-def step_profiler(config: Config, steps_done: int, enabled: bool) -> Iterator[Callable[[], None]]:
+def step_profiler(
+    config: Config, steps_done: int, enabled: bool, run_dir: RunDir
+) -> Iterator[Callable[[], None]]:
     """Yields the function to call after each step."""
     first = config.log.profile_at or 0
     before = first - 1 - steps_done
@@ -20,8 +26,8 @@ def step_profiler(config: Config, steps_done: int, enabled: bool) -> Iterator[Ca
         return
 
     def write(trace: profiler.profile) -> None:
-        path = files.user_path(config.run.dir) / f"trace-step-{first}.json"
         with survived("No profiler trace was written."):
+            path = run_dir.new_file(trace_name(config))
             trace.export_chrome_trace(str(path))
             log.info(f"Wrote a profiler trace to {path}")
 

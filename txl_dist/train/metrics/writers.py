@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -19,24 +19,24 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
 from txl_dist.console import log
+from txl_dist.train.run_dir import METRICS, TENSORBOARD, RunDir
 
 
 class LogWriter:
     """Writes both logs, straight to the files: `SummaryWriter`'s thread would hide a full disk."""
 
-    def __init__(self, run_folder: Path, resumed_step: int) -> None:
+    def __init__(self, run_dir: RunDir, resumed_step: int) -> None:
         """Removes what an earlier start logged after `resumed_step`."""
-        self._unwritten: dict[Path, bytearray] = defaultdict(bytearray)
+        self._run_dir = run_dir
+        self._unwritten: dict[str, bytearray] = defaultdict(bytearray)
         self._is_failing = False
-        self._metrics = run_folder / "metrics.jsonl"
-        self.at_resumed_step = _rewind_metrics(self._metrics, resumed_step)
-
-        board = run_folder / "tensorboard"
-        board.mkdir(exist_ok=True)
-        earlier = sorted(board.glob("events.out.tfevents.*"))
+        with run_dir.open(METRICS, "a+b") as file:
+            self.at_resumed_step = _rewind_metrics(file, resumed_step)
+        earlier = sorted((run_dir.path / TENSORBOARD).glob("events.out.tfevents.*"))
         for path in earlier:
-            _rewind_events(path, resumed_step)
-        self._events = board / f"events.out.tfevents.{int(time.time())}.{len(earlier):05d}"
+            with run_dir.open(f"{TENSORBOARD}/{path.name}", "r+b") as file:
+                _rewind_events(file, resumed_step)
+        self._events = f"{TENSORBOARD}/events.out.tfevents.{int(time.time())}.{len(earlier):05d}"
         self._add_event(Event(file_version="brain.Event:2"))
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
@@ -44,7 +44,7 @@ class LogWriter:
         self._add_event(Event(step=step, summary=Summary(value=points)))
         # JSON has no NaN or infinity.
         finite = {tag: value if math.isfinite(value) else None for tag, value in values.items()}
-        self.write(json.dumps({"step": step, **finite}).encode() + b"\n", self._metrics)
+        self.write(json.dumps({"step": step, **finite}).encode() + b"\n", METRICS)
 
     def text(self, step: int, tag: str, text: str) -> None:
         # Indented, so that TensorBoard shows it as it is and not as Markdown.
@@ -71,28 +71,26 @@ class LogWriter:
 
     def sync(self) -> None:
         """Call before a checkpoint is committed, so that the logs are never behind it."""
-        for path in (self._metrics, self._events):
-            with path.open("ab") as file:
+        for name in (METRICS, self._events):
+            with self._run_dir.open(name, "ab") as file:
                 os.fsync(file.fileno())
 
-    def write(self, data: bytes, path: Path | None = None) -> None:
-        self._unwritten[path or self._events] += data
+    def write(self, data: bytes, name: str | None = None) -> None:
+        self._unwritten[name or self._events] += data
         self.flush()
 
     def flush(self) -> None:
         """What cannot be written is kept for the next call, with one warning."""
         try:
-            for path, data in self._unwritten.items():
-                if self._is_failing:
-                    path.parent.mkdir(parents=True, exist_ok=True)
+            for name, data in self._unwritten.items():
                 while data:
-                    with path.open("ab", buffering=0) as file:
+                    with self._run_dir.open(name, "ab", buffering=0) as file:
                         del data[: file.write(data)]
         except OSError as error:
             if not self._is_failing:
                 log.warning(
-                    f"Could not write {path}: {error.strerror}. Training goes on, and the logs "
-                    "catch up once that is fixed."
+                    f"Could not write {self._run_dir.path / name}: {error.strerror}. Training goes "
+                    "on, and the logs catch up once that is fixed."
                 )
             self._is_failing = True
         else:
@@ -105,35 +103,34 @@ class LogWriter:
 
 def last_logged_step(run_folder: Path) -> int:
     with suppress(FileNotFoundError):
-        for line in reversed((run_folder / "metrics.jsonl").read_bytes().splitlines()):
+        for line in reversed((run_folder / METRICS).read_bytes().splitlines()):
             with suppress(ValueError, KeyError, TypeError):
                 return int(json.loads(line)["step"])
     return 0
 
 
-def _rewind_metrics(path: Path, step: int) -> dict[str, float]:
+def _rewind_metrics(file: IO[bytes], step: int) -> dict[str, float]:
     """Truncates the file after `step`, or at an unfinished line. Returns that step's values."""
     values: dict[str, float] = {}
     end = 0
-    with path.open("a+b") as file:
-        file.seek(0)
-        for line in file:
-            if not line.endswith(b"\n"):
+    file.seek(0)
+    for line in file:
+        if not line.endswith(b"\n"):
+            break
+        with suppress(ValueError, KeyError, TypeError):  # a line that is not ours stays
+            record = json.loads(line)
+            if record["step"] > step:
                 break
-            with suppress(ValueError, KeyError, TypeError):  # a line that is not ours stays
-                record = json.loads(line)
-                if record["step"] > step:
-                    break
-                if record["step"] == step:
-                    values |= record
-            end += len(line)
-        file.truncate(end)
+            if record["step"] == step:
+                values |= record
+        end += len(line)
+    file.truncate(end)
     return values
 
 
-def _rewind_events(path: Path, step: int) -> None:
+def _rewind_events(file: IO[bytes], step: int) -> None:
     """The same for an event file, whose records are: length, checksum, event, checksum."""
-    data = path.read_bytes()
+    data = file.read()
     end = 0
     while end + 12 <= len(data):
         (length,) = struct.unpack_from("<Q", data, end)
@@ -144,4 +141,4 @@ def _rewind_events(path: Path, step: int) -> None:
         if length == 0 or end + length + 16 > len(data) or event.step > step:
             break
         end += length + 16
-    os.truncate(path, end)
+    file.truncate(end)

@@ -1,4 +1,4 @@
-"""Keeps a job out of a folder that is another job's, or not a run's at all.
+"""Keeps a job out of a folder that is another job's.
 
 The lock is an `fcntl` one, since GPFS keeps `flock` within a node. Lustre can be mounted to keep
 both kinds so, or to have none. The owner therefore also touches the file every second.
@@ -7,6 +7,7 @@ both kinds so, or to have none. The owner therefore also touches the file every 
 import errno
 import fcntl
 import os
+import re
 import socket
 import struct
 import threading
@@ -16,8 +17,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from txl_dist.errors import UserError
-from txl_dist.files import MANIFEST
 
+LOCK_FILE = ".lock"
 GRACE_S = 3.0  # for a job that is just now dying
 SECONDS_BETWEEN_TOUCHES = 1.0
 SECONDS_WATCHED = 5.0  # for a touch by an owner on another host
@@ -31,14 +32,13 @@ def lock_run_dir(folder: Path) -> Iterator[str]:
 
     Yields the owner's description, which it also writes to the lock file.
     """
-    _refuse_if_foreign(folder)
     folder.mkdir(parents=True, exist_ok=True)
     host = socket.gethostname()
-    with os.fdopen(os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as file:
+    with os.fdopen(os.open(folder / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as file:
         has_locks = _lock(file.fileno(), folder)
         earlier = _owner(folder)
         may_be_alive = earlier and not (has_locks and earlier.endswith(f" on {host}"))
-        if may_be_alive and _is_being_touched(folder / ".lock"):
+        if may_be_alive and _is_being_touched(folder / LOCK_FILE):
             raise _in_use(folder)
         owner = f"process {os.getpid()} on {host}"
         file.truncate(0)
@@ -58,7 +58,7 @@ def lock_run_dir(folder: Path) -> Iterator[str]:
 
 def is_in_use(folder: Path) -> bool:
     """Whether a job is running there. It takes no lock, so it cannot disturb one that starts."""
-    lock = folder / ".lock"
+    lock = folder / LOCK_FILE
     if not (lock.is_file() and (owner := _owner(folder))):
         return False
     with lock.open("rb") as file, suppress(OSError):
@@ -71,7 +71,7 @@ def is_in_use(folder: Path) -> bool:
 
 
 def is_locked_by(folder: Path, owner: str) -> bool:
-    return (folder / ".lock").is_file() and _owner(folder) == owner
+    return (folder / LOCK_FILE).is_file() and _owner(folder) == owner
 
 
 def try_lock(descriptor: int) -> None:
@@ -80,17 +80,14 @@ def try_lock(descriptor: int) -> None:
 
 
 def _owner(folder: Path) -> str:
-    return (folder / ".lock").read_text(errors="replace")
+    return (folder / LOCK_FILE).read_text(errors="replace")
 
 
-def _refuse_if_foreign(folder: Path) -> None:
-    """A run overwrites and truncates these files, so they must be a run's own."""
-    is_a_run = (folder / ".lock").exists() or (folder / "checkpoints").exists()
-    for name in (MANIFEST, *(() if is_a_run else ("config.yaml", "metrics.jsonl", "tensorboard"))):
-        if (folder / name).exists():
-            raise UserError(
-                f"{folder} is not a run folder, and has a {name}. Choose another run.dir."
-            )
+def is_our_lock(folder: Path) -> bool:
+    """Whether the lock file is as this module leaves it, and not another tool's."""
+    return (folder / LOCK_FILE).is_file() and bool(
+        re.fullmatch(r"(process \d+ on .*)?", _owner(folder))
+    )
 
 
 def _lock(descriptor: int, folder: Path) -> bool:
