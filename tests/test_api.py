@@ -120,9 +120,8 @@ def test_every_public_name_is_listed_and_says_what_it_is():
         assert own and not own.startswith(f"{name}(") and inspect.cleandoc(own)[:40] in page, name
 
 
-def test_messages_go_to_logging(tokenizer, caplog, capsys, monkeypatch):
+def test_messages_go_to_logging(tokenizer, caplog, capsys, monkeypatch, tmp_path):
     logger = logging.getLogger("txl_dist")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
-    without_line_ends = type(tokenizer)(tokenizer.symbols, eos=None)
-    LanguageModel(tiny_model(vocab_size=len(tokenizer)), without_line_ends).score_lines(["w1 w2"])
-    assert "no line end" in caplog.text and not capsys.readouterr().err
+    LanguageModel(tiny_model(vocab_size=len(tokenizer)), tokenizer).save(tmp_path / "model")
+    assert "lengths are unknown" in caplog.text and not capsys.readouterr().err

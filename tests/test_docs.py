@@ -17,7 +17,7 @@ from txl_dist.config.load import FIELDS, presets
 from txl_dist.config.reference import with_current_tables
 from txl_dist.model.counts import count_parameters
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -70,7 +70,7 @@ def test_the_page_from_parquet_to_an_lm_eval_score(tmp_path):
     score = json.loads(results.read_text())["results"]["unseen"]["bits_per_byte,none"]
     texts = parquet.read_table(tmp_path / "unseen.parquet")["text"].to_pylist()
     model = txl_dist.load(tmp_path / "runs/mix")
-    bits = sum(model.score(text).nats for text in texts) / math.log(2)
+    bits = sum(model.score(f"<|endoftext|>{text}").nats for text in texts) / math.log(2)
     assert score == pytest.approx(bits / len("".join(texts).encode()), abs=1e-5)
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import sys
-from dataclasses import replace
 from importlib.metadata import version
 
 import pytest
@@ -17,7 +16,6 @@ from tests.support.samples import logged, saved_weights, tiny_run
 from txl_dist.checkpoint.format import WEIGHTS, write_manifest, write_tensors
 from txl_dist.checkpoint.store import open_model
 from txl_dist.cli import main
-from txl_dist.data.tokenizers.basic import ByteTokenizer
 
 TEXT = "w1 w0 never-seen\n\nw3 w0 w1 w2 w0"
 
@@ -96,6 +94,7 @@ def test_each_line_is_scored_on_its_own(run, tmp_path):
             "text": line,
             "tokens": alone.tokens,
             "nll": pytest.approx(alone.nats, abs=1e-4),
+            "unknown_tokens": alone.unknown,
         }
         for n, line in enumerate(lines, start=1)
         for alone in [model.score(f"\n{line}\n")]
@@ -107,12 +106,6 @@ def test_the_api_cleans_lines_as_the_command_does(run):
     expected = model.score_lines(["w1 w0", "", "w2"])
     assert [line.tokens for line in expected] == [3, 1, 2]
     assert model.score_lines(saved) == model.score_lines(saved.splitlines(True)) == expected
-
-
-def test_lines_without_a_line_end_come_with_a_warning(byte_run, capsys):
-    model = replace(txl_dist.load(byte_run), tokenizer=ByteTokenizer(dropped=b"\n"))
-    assert model.score_lines(["abc"])[0].tokens == 2
-    assert "first token goes unscored" in capsys.readouterr().err
 
 
 def test_mistakes_in_the_api(run, words):

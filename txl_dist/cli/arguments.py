@@ -7,13 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from txl_dist import console
+from txl_dist import console, files
+from txl_dist.config import DataConfig
 from txl_dist.config.load import FIELDS, as_whole_number, parse_overrides
-from txl_dist.errors import UserError, without_credentials
+from txl_dist.errors import UserError
+from txl_dist.urls import public_url
 
 if TYPE_CHECKING:
     from txl_dist.cluster.group import Group
-    from txl_dist.data.corpus import Tokens
+    from txl_dist.data.corpus import Corpus, Tokens
     from txl_dist.inference.language_model import LanguageModel
 
 
@@ -103,7 +105,7 @@ def _encoding(name: str) -> str:
 
 
 def add_out(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--out", type=files.output_path, required=True, metavar="DIR")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result in DIR")
 
 
@@ -159,28 +161,63 @@ def open_text(
     args: argparse.Namespace, model: "LanguageModel", model_path: str
 ) -> tuple["Tokens", dict[str, Any]]:
     """The tokens that the arguments of `add_text` name, and what to report of them."""
-    from txl_dist.data.corpus import MissingCorpusError
-    from txl_dist.data.locate import open_corpus
-
     if args.text is not None and (args.split or args.data):
         raise UserError("--text replaces --split and --data. Give one or the other.")
     if args.text is not None:
         return read_tokens(args.text, args, model), {"text": args.text}
-    path = args.data or model.config.data.path
-    split = args.split or "valid"
-    if path is None:
+    if not (args.data or model.config.data.path):
         raise UserError("This model names no single corpus. Give --data DIR or --text FILE.")
-    try:
-        corpus = open_corpus(model.config.data.model_copy(update={"path": path}))
-    except MissingCorpusError:
-        raise UserError(f"There is no corpus at {path}. Give --data DIR or --text FILE.") from None
+    if args.data:
+        corpus = _open_data(model.config.data.model_copy(update={"path": args.data, "mix": None}))
+    else:
+        (corpus,) = own_corpora(model)
     if corpus.tokenizer.fingerprint != model.tokenizer.fingerprint:
         raise UserError(
-            f"{path} and the model have different vocabularies. "
+            f"{corpus.location} and the model have different vocabularies. "
             f"Prepare the text with: txl prepare ... --vocab {model_path}"
         )
-    about = {"data": without_credentials(path), "split": split}
+    text, about = open_split(corpus, args.split)
+    return text, about | {"data": public_url(args.data or model.config.data.paths[0])}
+
+
+def own_corpora(model: "LanguageModel") -> list["Corpus"]:
+    """What the model was trained on. With other splits, its training text could be scored."""
+    from txl_dist.checkpoint.format import UNRECORDED
+    from txl_dist.data.locate import BUILTIN
+    from txl_dist.data.mixture import parts_of
+
+    data = model.config.data
+    lanes = model.config.train.batch_size
+    whole = _open_data(data, lanes)
+    corpora = [part.corpus for part in parts_of(whole, lanes)]
+    has_changed = model.corpus_fingerprint not in (None, whole.fingerprint)
+    if model.corpus_fingerprint == UNRECORDED:  # a corpus of a later version cannot be its own
+        is_fixed = data.path == BUILTIN or whole.dataset
+        has_changed = not is_fixed and any(own.manifest["version"] >= 3 for own in corpora)
+    if has_changed:
+        raise UserError(
+            f"The corpus at {', '.join(data.paths)} is not the one that the model was trained on, "
+            "so the model may have seen its held-out text. To score it all the same, give --data."
+        )
+    return corpora
+
+
+def open_split(corpus: "Corpus", split: str | None) -> tuple["Tokens", dict[str, Any]]:
+    split = split or "valid"
+    about = {"data": public_url(corpus.location), "split": split}
     about |= {"dataset" if key == "name" else key: value for key, value in corpus.dataset.items()}
     if "words" in about:
         about["words"] = corpus.dataset["words"][split]
     return corpus.split(split), about
+
+
+def _open_data(data: DataConfig, lanes: int = 1) -> "Corpus":
+    from txl_dist.data.corpus import MissingCorpusError
+    from txl_dist.data.locate import open_data
+
+    try:
+        return open_data(data, lanes)
+    except MissingCorpusError:
+        raise UserError(
+            f"There is no corpus at {' or '.join(data.paths)}. Give --data DIR or --text FILE."
+        ) from None

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from txl_dist import console
+from txl_dist import console, files
 from txl_dist.cli.arguments import add_model, add_text, open_language_model, open_text, whole_number
 from txl_dist.errors import UserError
 
@@ -17,7 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--segments", type=whole_number(1), default=8, help="to average over (default: 8)"
     )
     parser.add_argument(
-        "--out", type=Path, default=Path("attention"), metavar="DIR", help="default: attention"
+        "--out",
+        type=files.output_path,
+        default=Path("attention"),
+        metavar="DIR",
+        help="default: attention",
     )
 
 

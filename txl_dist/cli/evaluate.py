@@ -12,13 +12,15 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from txl_dist import console
+from txl_dist import console, files
 from txl_dist.cli.arguments import (
     add_local_rank,
     add_model,
     add_text,
     open_language_model,
+    open_split,
     open_text,
+    own_corpora,
     print_json,
     reading_options,
 )
@@ -30,6 +32,7 @@ from txl_dist.errors import UserError
 
 if TYPE_CHECKING:
     from txl_dist.cluster.group import Group
+    from txl_dist.data.corpus import Tokens
     from txl_dist.inference.evaluate import Score
     from txl_dist.inference.language_model import LanguageModel
 
@@ -41,7 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--lines", action="store_true", help="score each line of --text alone; prints JSON Lines"
     )
     parser.add_argument(
-        "--per-token", type=Path, metavar="FILE", help="write each token's loss, as JSON Lines"
+        "--per-token",
+        type=files.output_path,
+        metavar="FILE",
+        help="write each token's loss, as JSON Lines",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_local_rank(parser)
@@ -79,12 +85,16 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
         )
     mix = model.config.data.mix
     if mix and not (args.text or args.data or args.per_token):
-        each = (argparse.Namespace(**vars(args) | {"data": path}) for path in mix)
-        scores, reports = zip(*(_score(own, model, settings, group) for own in each), strict=True)
+        with group.sync_errors():
+            texts = [open_split(part, args.split) for part in own_corpora(model)]
+        scored = [_score(args, model, settings, group, *pair) for pair in texts]
+        scores, reports = zip(*scored, strict=True)
         lanes = share_lanes(list(mix.values()), model.config.train.batch_size)
         report = _numbers(weighted(scores, lanes)) | {"corpora": reports}
     else:
-        _, report = _score(args, model, settings, group)
+        with group.sync_errors():
+            text, about = open_text(args, model, args.model)
+        _, report = _score(args, model, settings, group, text, about)
 
     report["evaluation"] = "dynamic" if settings.dynamic else "static"
     unused = {"every", "valid_tokens", "sample_tokens", "dynamic"}
@@ -101,15 +111,18 @@ def _score_whole(args: argparse.Namespace, model: "LanguageModel", group: "Group
 
 
 def _score(
-    args: argparse.Namespace, model: "LanguageModel", settings: EvalConfig, group: "Group"
+    args: argparse.Namespace,
+    model: "LanguageModel",
+    settings: EvalConfig,
+    group: "Group",
+    text: "Tokens",
+    about: dict[str, Any],
 ) -> tuple["Score", dict[str, Any]]:
     """One text's score, and what to report of it."""
     from txl_dist.inference.evaluate import evaluate, perplexity
     from txl_dist.inference.per_token import per_token_file
 
     tokenizer = model.tokenizer
-    with group.sync_errors():
-        text, about = open_text(args, model, args.model)
     recording: Any = nullcontext()
     if args.per_token:
         recording = per_token_file(args.per_token, text, tokenizer, group)
@@ -118,13 +131,13 @@ def _score(
 
     report = _numbers(score) | about
     if tokenizer.content == "sound":
-        report["bits_per_sample"] = score.bpc
+        report["bits_per_sample"] = score.bits_per_token
     if tokenizer.unknown is not None:
-        report["unknown_tokens"] = text.count(tokenizer.unknown, offset=1)
-    if args.text and (unknown := report.get("unknown_tokens")):
+        report["unknown_tokens"] = score.unknown
+    if args.text and score.unknown:
         log.warning(
-            f"{unknown / score.tokens:.1%} of the tokens were scored as the unknown one, so the "
-            "scores, bpb included, do not compare with another vocabulary's."
+            f"{score.unknown / score.tokens:.1%} of the tokens were scored as the unknown one, so "
+            "the scores do not compare with another vocabulary's."
         )
     if not math.isfinite(score.loss):
         log.warning("The loss is not a number: the model's weights have diverged.")
@@ -134,21 +147,24 @@ def _score(
 
 
 def _numbers(score: "Score") -> dict[str, Any]:
-    names = ("tokens", "loss", "bpc", "bpb", "ppl", "tokens_per_s")
+    names = ("tokens", "loss", "bits_per_token", "bpc", "bpb", "no_bpb", "ppl", "tokens_per_s")
     return {name: value for name in names if (value := getattr(score, name)) is not None}
 
 
 def _score_lines(args: argparse.Namespace, model: "LanguageModel", group: "Group") -> None:
-    from txl_dist.data.prepare.tokenize import clean_documents, sources_of
+    from txl_dist.data.prepare.tokenize import pieces_of, sources_of
     from txl_dist.inference.lines import score_lines, split_lines
 
     sources = sources_of(args.text, model.tokenizer, **reading_options(args))
-    documents = clean_documents(sources, model.tokenizer)
+    documents = pieces_of(sources, type(model.tokenizer))
     lines = chain.from_iterable(map(split_lines, documents))
     settings = model.config.resolved_eval()
     scores = score_lines(model.model, model.tokenizer, settings, lines, group)
     for number, score in enumerate(scores, start=1):
-        print_json({"line": number, **score._asdict()})
+        report = {"line": number, **score._asdict()}
+        if (unknown := model.tokenizer.unknown) is not None:  # they make a line look likelier
+            report["unknown_tokens"] = model.tokenizer.encode(score.text).tolist().count(unknown)
+        print_json(report)
 
 
 def _readable(value: Any) -> str:

@@ -1,9 +1,8 @@
 """Write a model's hidden state for each token of a text, as one .npy array [tokens, d_model]."""
 
 import argparse
-from pathlib import Path
 
-from txl_dist import console
+from txl_dist import console, files
 from txl_dist.cli.arguments import (
     add_model,
     add_text,
@@ -18,7 +17,7 @@ from txl_dist.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_text(parser)
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.npy")
+    parser.add_argument("--out", type=files.output_path, required=True, metavar="FILE.npy")
     parser.add_argument("--layer", type=whole_number(0), help="from 0 (default: the last)")
 
 

@@ -58,7 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     output = parser.add_mutually_exclusive_group()
     output.add_argument("--json", action="store_true", help="print a JSON object for each sample")
     output.add_argument(
-        "--out", type=Path, metavar="FILE", help=".npy for ids, .wav or .flac for sound, else text"
+        "--out",
+        type=files.output_path,
+        metavar="FILE",
+        help=".npy for ids, .wav or .flac for sound, else text",
     )
     add_reading(parser)
 
@@ -128,13 +131,13 @@ def _prompt(args: argparse.Namespace, model: "LanguageModel") -> "np.ndarray":
 
 def _last_text(args: argparse.Namespace, model: "LanguageModel") -> bytes:
     """The end of the prompt's file, if there is one and it is no pipe."""
-    from txl_dist.data.prepare.tokenize import clean_documents, sources_of
+    from txl_dist.data.prepare.tokenize import pieces_of, sources_of
 
     path = Path(args.prompt_file or "")
     if not (path.is_file() and path.stat().st_size):
         return b""
     sources = sources_of(args.prompt_file, model.tokenizer, **reading_options(args))
-    return b"".join(deque(chain.from_iterable(clean_documents(sources, model.tokenizer)), 2))
+    return b"".join(deque(chain.from_iterable(pieces_of(sources, type(model.tokenizer))), 2))
 
 
 def _write(

@@ -8,13 +8,16 @@ All other options go to the harness: `lm-eval run --help` lists them.
 import argparse
 import json
 import sys
+from itertools import pairwise
 from typing import Any
 from unittest import mock
 
+from txl_dist import files
 from txl_dist.cli.arguments import add_model_options, open_language_model
 from txl_dist.errors import UserError, needing_extra, one_line
 
 _OURS = ("--model", "-M", "--model_args", "-a", "--device")
+_OUTPUTS = ("--output_path", "-o", "--use_cache", "-c")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +32,9 @@ def run(args: argparse.Namespace, rest: list[str]) -> None:
         raise UserError(
             f"{taken[0]} does not apply: txl lm-eval opens MODEL, on a GPU if there is one."
         )
+    for option, value in pairwise(part for word in rest for part in word.split("=", 1)):
+        if option in _OUTPUTS:
+            files.output_path(value)
     with needing_extra("lm-eval"):
         from lm_eval.__main__ import cli_evaluate
         from lm_eval.api.registry import register_model

@@ -8,12 +8,13 @@ import argparse
 import json
 from pathlib import Path
 
-from txl_dist import console
+from txl_dist import console, files
 from txl_dist.cli.arguments import (
     add_model_options,
     add_text,
     open_language_model,
     open_text,
+    own_corpora,
     whole_number,
 )
 from txl_dist.errors import UserError
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--positions", type=number, default=1000, help="tokens scored (default: 1000)"
     )
     parser.add_argument(
-        "--out", type=Path, default=Path("recl"), metavar="DIR", help="default: recl"
+        "--out", type=files.output_path, default=Path("recl"), metavar="DIR", help="default: recl"
     )
 
 
@@ -50,6 +51,9 @@ def run(args: argparse.Namespace) -> None:
     if len({model.tokenizer.fingerprint for model in models}) > 1:
         raise UserError("The models have different vocabularies, so their losses do not compare.")
     text, _ = open_text(args, models[0], names[0])
+    for model in models[1:] if args.text is None and not args.data else ():
+        if model.config.data.paths == models[0].config.data.paths:
+            own_corpora(model)
     targets = recl.choose_targets(text, contexts[-1], args.positions)
     args.out.mkdir(parents=True, exist_ok=True)
 

@@ -1,5 +1,6 @@
 """Scores continuations given their contexts, as multiple-choice benchmarks do."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,19 +26,31 @@ class Likelihood(NamedTuple):
     is_greedy: bool
 
 
+# Of a text that the model cannot spell. The unknown token's probability is that of all such texts.
+IMPOSSIBLE = Likelihood(-math.inf, False)
+
+
 def split_tokens(
     tokenizer: Tokenizer, context: str | bytes, continuation: str | bytes
-) -> tuple[np.ndarray, int]:
-    """The ids of both as one text, and how many are context. A token that spans both is scored."""
+) -> tuple[np.ndarray, int] | None:
+    """The ids of both as one text, and how many are context. A token that spans both is scored.
+
+    It is None if the scored tokens do not spell the continuation.
+    """
+    context, continuation = as_bytes(context), as_bytes(continuation)
     own = tokenizer.encode(context)
-    whole = tokenizer.encode(as_bytes(context) + as_bytes(continuation))
-    length = min(len(own), len(whole))
-    shared = int(np.append(own[:length] != whole[:length], True).argmax())
-    if shared:
-        return whole, shared
-    if not len(tokenizer.line_end):
-        raise UserError("The context is empty, and this model has no line end to start from.")
-    return np.concatenate([tokenizer.line_end, whole]), len(tokenizer.line_end)
+    try:
+        ids = tokenizer.encode(context + continuation)
+    except UserError:  # the vocabulary has no unknown token
+        return None
+    length = min(len(own), len(ids))
+    shared = int(np.append(own[:length] != ids[:length], True).argmax())
+    if not shared:
+        ids, shared = np.append(tokenizer.document_start, ids), len(tokenizer.document_start)
+    scored = b"".join(map(tokenizer.token_bytes, ids[shared:].tolist(), ids[shared - 1 :].tolist()))
+    spelled, wanted, whole = map(tokenizer.essence, (scored, continuation, context + continuation))
+    is_spelled = whole.endswith(spelled) and spelled.endswith(wanted)
+    return (ids, shared) if is_spelled and (scored or not continuation) else None
 
 
 @torch.inference_mode()

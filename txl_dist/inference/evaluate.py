@@ -1,7 +1,8 @@
 """Scores a text: its first token is context, and every other is scored exactly once.
 
 `eval.lanes` cuts the text into pieces, which the ranks share. A piece is read from far enough
-before its start that the cut changes no score.
+before its start that the cut changes no score. A score of only some of the tokens, as validation
+in training takes, is of pieces that are spread evenly over the text.
 """
 
 import math
@@ -16,7 +17,7 @@ import torch
 
 from txl_dist import console
 from txl_dist.cluster.group import Group
-from txl_dist.config import EvalConfig
+from txl_dist.config import CompressConfig, EvalConfig, ModelConfig
 from txl_dist.data.corpus import Tokens
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.errors import UserError
@@ -25,8 +26,10 @@ from txl_dist.inference.streams import CHUNK, needs_whole_segments, open_stream,
 from txl_dist.model import TransformerXL
 
 LANES_AT_ONCE = 16
+SAMPLED_PIECES = 32  # each costs the reading of its context
 COUNTED_AT_ONCE = 1 << 20
 TOKENS_AT_ONCE = 4096  # over all lanes; this bounds the softmax's memory
+UNKNOWN_TOKENS = "some tokens are unknown, and the model pays nothing for their spelling"
 
 
 def perplexity(nats: float) -> float:
@@ -34,31 +37,41 @@ def perplexity(nats: float) -> float:
 
 
 def in_metric(nats: float, metric: str) -> float:
-    """A mean loss as "bpc" or "ppl"."""
-    return nats / math.log(2) if metric == "bpc" else perplexity(nats)
+    """A mean loss as "ppl", or else in bits."""
+    return perplexity(nats) if metric == "ppl" else nats / math.log(2)
 
 
 @dataclass(frozen=True)
 class Score:
-    """A text's score: `tokens`, mean `loss` in nats, `bpc`, `ppl` and `bpb`."""
+    """A text's score: `tokens`, mean `loss` in nats, `bits_per_token`, `bpc`, `bpb` and `ppl`."""
 
     tokens: int
     nats: float  # in all
     seconds: float
-    bytes: int = 0  # of the scored tokens' text, if they stand for text
+    bytes: float = 0  # of the scored tokens' own text, if they stand for text
+    unknown: int = 0  # of the scored tokens
+    no_bpb: str | None = None  # why `bpb` is None, though the tokens stand for text
+    metric: str = "bpc"  # the tokenizer's
+    separators: float = 0  # how many of the scored tokens spell a separator
 
     @property
     def bpb(self) -> float | None:
-        """Bits per byte, which compares across tokenizers."""
-        return in_metric(self.nats / self.bytes, "bpc") if self.bytes else None
+        """Bits per byte, which compares across tokenizers. It is None if it would flatter."""
+        return self.nats / self.bytes / math.log(2) if self.bytes and not self.no_bpb else None
 
     @property
     def loss(self) -> float:
         return self.nats / self.tokens
 
     @property
-    def bpc(self) -> float:
-        return in_metric(self.loss, "bpc")
+    def bits_per_token(self) -> float:
+        return self.loss / math.log(2)
+
+    @property
+    def bpc(self) -> float | None:
+        """Bits per character of the text itself. It is None for words, subwords and ids."""
+        characters = self.tokens - self.separators
+        return self.nats / characters / math.log(2) if self.metric == "bpc" else None
 
     @property
     def ppl(self) -> float:
@@ -81,15 +94,6 @@ class _Piece(NamedTuple):
 Recorder = Callable[[int, np.ndarray], object]
 
 
-class Share(NamedTuple):
-    """One rank's part of a score."""
-
-    tokens: int
-    nats: float
-    seconds: float
-    bytes: int
-
-
 def evaluate(
     model: TransformerXL,
     text: Tokens,
@@ -100,7 +104,7 @@ def evaluate(
     record: Recorder | None = None,
     tokenizer: Tokenizer | None = None,
 ) -> Score:
-    """Scores up to `limit` tokens. With their `tokenizer`, it also counts their bytes."""
+    """Scores about `limit` tokens, or all. With their `tokenizer`, it also counts their bytes."""
     group = group or Group(device=model.device)
     with group.sync_errors():
         share = score_share(model, text, settings, group, limit, record, tokenizer)
@@ -115,38 +119,49 @@ def score_share(
     limit: int | None = None,
     record: Recorder | None = None,
     tokenizer: Tokenizer | None = None,
-) -> Share:
+) -> Score:
     """Scores this rank's pieces, with no collective."""
     if len(text) < 2:
         raise UserError("The text has fewer than 2 tokens, so there is nothing to score.")
-    scored = min(len(text) - 1, limit or len(text))
-    pieces = _cut(scored, settings, receptive_field(model.config, model.compress, settings))
+    scored = len(text) - 1
     if settings.dynamic:  # every score depends on all the text before it
-        pieces = [_Piece(0, 0, scored)]
+        pieces = [_Piece(0, 0, min(scored, limit or scored))]
+    elif limit and limit < scored:
+        pieces = _spread(
+            scored, limit, settings, sampled_context(model.config, model.compress, settings)
+        )
+    else:
+        pieces = _cut(scored, settings, receptive_field(model.config, model.compress, settings))
     own = pieces[group.rank :: group.world_size]
+    lanes = math.ceil(settings.lanes / group.world_size)
     nats = 0.0
     started = time.perf_counter()
     total = sum(piece.stop - piece.start for piece in own)
     with console.progress("scoring", total) as bar:
-        for offset, losses in _losses(model, text, settings, own):
+        for offset, losses in _losses(model, text, settings, own, lanes):
             nats += float(losses.sum(dtype=np.float64))
             if record:
                 record(offset, losses)
             bar.advance(len(losses))
     seconds = time.perf_counter() - started
-    size = 0
-    if tokenizer and tokenizer.content == "text":
-        for piece in own:
-            for at in range(piece.start, piece.stop, COUNTED_AT_ONCE):
-                size += tokenizer.count_bytes(
-                    text.read(at, min(COUNTED_AT_ONCE, piece.stop - at) + 1)
-                )
-    return Share(total, nats, seconds, size)
+    if tokenizer is None:
+        return Score(total, nats, seconds)
+    spelled = unknown = 0
+    for piece in own if tokenizer.content == "text" else ():
+        for at in range(piece.start, piece.stop, COUNTED_AT_ONCE):
+            ids = text.read(at, min(COUNTED_AT_ONCE, piece.stop - at) + 1)
+            spelled += tokenizer.count_bytes(ids)
+            unknown += int(np.count_nonzero(ids[1:] == tokenizer.unknown))
+    no_bpb = text.no_bpb if tokenizer.content == "text" else None
+    no_bpb = UNKNOWN_TOKENS if unknown else no_bpb
+    size = spelled * text.byte_share
+    separators = total * text.separator_share
+    return Score(total, nats, seconds, size, unknown, no_bpb, tokenizer.metric, separators)
 
 
-def total_score(share: Share, group: Group) -> Score:
-    tokens, nats, seconds, sizes = zip(*group.gather(share), strict=True)
-    return Score(sum(tokens), math.fsum(nats), max(seconds), sum(sizes))
+def total_score(share: Score, group: Group) -> Score:
+    shares = group.gather(share)
+    return _sum(shares, [1] * len(shares), max(own.seconds for own in shares))
 
 
 def weighted(scores: Sequence[Score], weights: Sequence[float]) -> Score:
@@ -154,12 +169,31 @@ def weighted(scores: Sequence[Score], weights: Sequence[float]) -> Score:
     if len(scores) == 1:
         return scores[0]
     tokens = sum(score.tokens for score in scores)
-    pairs = [
-        (w / sum(weights) * tokens / s.tokens, s) for w, s in zip(weights, scores, strict=True)
-    ]
-    nats = sum(scale * score.nats for scale, score in pairs)
-    size = round(sum(scale * score.bytes for scale, score in pairs))
-    return Score(tokens, nats, sum(score.seconds for score in scores), size)
+    scales = [w / sum(weights) * tokens / s.tokens for w, s in zip(weights, scores, strict=True)]
+    return _sum(scores, scales, sum(score.seconds for score in scores))
+
+
+def _sum(scores: Sequence[Score], scales: Sequence[float], seconds: float) -> Score:
+    pairs = list(zip(scales, scores, strict=True))
+    unknown = sum(score.unknown for score in scores)
+    return Score(
+        tokens=sum(score.tokens for score in scores),
+        nats=math.fsum(scale * score.nats for scale, score in pairs),
+        seconds=seconds,
+        bytes=sum(scale * score.bytes for scale, score in pairs),
+        unknown=unknown,
+        no_bpb=UNKNOWN_TOKENS if unknown else next((s.no_bpb for s in scores if s.no_bpb), None),
+        metric=scores[0].metric,
+        separators=sum(scale * score.separators for scale, score in pairs),
+    )
+
+
+def sampled_context(model: ModelConfig, compress: CompressConfig, settings: EvalConfig) -> int:
+    """How many tokens are read before each piece of a partial score.
+
+    That is all that can affect it, except with `most_used`, whose reach has no bound.
+    """
+    return receptive_field(model, compress.model_copy(update={"function": "mean"}), settings)
 
 
 def batching(
@@ -179,13 +213,28 @@ def _cut(scored: int, settings: EvalConfig, warm_up: int) -> list[_Piece]:
     return [_Piece(max(start - warm_up, 0), start, stop) for start, stop in pairwise(cuts)]
 
 
+def _spread(scored: int, limit: int, settings: EvalConfig, warm_up: int) -> list[_Piece]:
+    """Pieces of `limit` tokens in all, one from the middle of each equal stretch of the text."""
+    (tgt_len, _) = settings.lengths
+    wanted = math.ceil(limit / tgt_len)  # segments
+    spare = max(scored // tgt_len - wanted, 0)
+    count = min(SAMPLED_PIECES, wanted)
+    pieces = []
+    for i in range(count):
+        before, after = (n * wanted // count * tgt_len for n in (i, i + 1))  # tokens scored
+        skipped = (2 * i + 1) * spare // (2 * count) * tgt_len
+        start = before + skipped
+        pieces.append(_Piece(max(start - warm_up, 0), start, min(after, limit) + skipped))
+    return pieces
+
+
 def _losses(
-    model: TransformerXL, text: Tokens, settings: EvalConfig, pieces: list[_Piece]
+    model: TransformerXL, text: Tokens, settings: EvalConfig, pieces: list[_Piece], lanes: int
 ) -> Iterator[tuple[int, np.ndarray]]:
     if settings.dynamic and pieces:
         yield from dynamic_losses(model, text, settings, pieces[0].stop)
         return
-    at_once, _ = batching(model, settings)
+    at_once, _ = batching(model, settings, min(lanes, LANES_AT_ONCE))
     for first in range(0, len(pieces), at_once):
         batch = pieces[first : first + at_once]
         stream = open_stream(model, settings, len(batch))

@@ -21,11 +21,17 @@ from txl_dist.config import Config, TrainConfig, build_config
 from txl_dist.console import log
 from txl_dist.data.corpus import ArrayTokens, Tokens
 from txl_dist.data.prepare.tokenize import sources_of, tokenize_sources
+from txl_dist.data.sources.documents import Document
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.data.tokenizers.base import as_bytes
 from txl_dist.errors import UserError, one_line
 from txl_dist.inference.capacity import check_fits
-from txl_dist.inference.continuations import Likelihood, score_continuations, split_tokens
+from txl_dist.inference.continuations import (
+    IMPOSSIBLE,
+    Likelihood,
+    score_continuations,
+    split_tokens,
+)
 from txl_dist.inference.evaluate import Recorder, Score, evaluate
 from txl_dist.inference.features import features, write_blocks
 from txl_dist.inference.generate import (
@@ -86,6 +92,7 @@ class LanguageModel:
     model: TransformerXL
     tokenizer: Tokenizer
     config: _ConfigField = _ConfigField()
+    corpus_fingerprint: str | None = None  # of the text that it was trained on
 
     def save(self, folder: str | Path, *, overwrite: bool = False, **eval_keys: Any) -> None:
         """Writes a folder that `load` and every command open. Keywords are `eval` keys."""
@@ -108,16 +115,17 @@ class LanguageModel:
                 f"The parameter {odd[0]} is not as the model's config describes it. "
                 "Merge adapters and undo other changes to the modules before saving."
             )
-        if not overwrite and MODEL.holds(files.user_path(folder)):
+        if not overwrite and MODEL.holds(files.output_path(folder)):
             raise UserError(f"{folder} already holds a model. Pass overwrite=True to replace it.")
         in_fp32 = ((name, weight.float()) for name, weight in weights.items())
         write_model(
-            files.user_path(folder),
+            files.output_path(folder),
             config,
             self.tokenizer,
             in_fp32,
             overwrite,
             token_ranks=self.model.token_ranks,
+            corpus_fingerprint=self.corpus_fingerprint,
         )
 
     def score(self, text: Input) -> Score:
@@ -144,14 +152,19 @@ class LanguageModel:
             return list(score_lines(self.model, self.tokenizer, settings, clean, alone))
 
     def loglikelihood(self, context: Text, continuation: Text) -> float:
-        """The continuation's log-probability in nats. An empty context is a line end."""
+        """The continuation's log-probability in nats: minus infinity if the model cannot spell it.
+
+        After an empty context, it is scored as the start of a document.
+        """
         return self.loglikelihoods([(context, continuation)])[0].loglikelihood
 
     def loglikelihoods(self, pairs: Iterable[tuple[Text, Text]]) -> list[Likelihood]:
         """For many contexts and continuations, in batches; and whether each is the greedy one."""
         texts = [split_tokens(self.tokenizer, *pair) for pair in pairs]
+        spelled = [text for text in texts if text]
         with self._eval_mode():
-            return score_continuations(self.model, self.config.resolved_eval(), texts)
+            scores = iter(score_continuations(self.model, self.config.resolved_eval(), spelled))
+        return [next(scores) if text else IMPOSSIBLE for text in texts]
 
     def features(
         self, text: Input, layer: int | None = None, out: str | Path | None = None
@@ -166,7 +179,7 @@ class LanguageModel:
             blocks = features(self.model, self.config.resolved_eval(), tokens, layer)
             if out is None:
                 return np.concatenate([np.empty((0, shape[1]), np.float32), *blocks])
-            write_blocks(files.user_path(out), blocks, shape)
+            write_blocks(files.output_path(out), blocks, shape)
         return np.load(files.user_path(out), mmap_mode="r")
 
     def generate(
@@ -232,10 +245,7 @@ class LanguageModel:
             else self.tokens(prompt)
         )
         first = first_that_matters(self.model, self.config.resolved_eval(), len(text))
-        ids = text.read(first, len(text) - first).tolist() or self.tokenizer.line_end.tolist()
-        if not ids:
-            raise UserError("The prompt is empty, and this model has no line end to start from.")
-        return ids
+        return text.read(first, len(text) - first).tolist() or self.tokenizer.line_start.tolist()
 
     def _copies(self, prompt: Input, samples: int) -> list[list[int]]:
         if not 1 <= samples <= MOST_SAMPLES:
@@ -289,8 +299,7 @@ class LanguageModel:
         if isinstance(text, Text):
             if self.tokenizer.content != "text":
                 return ArrayTokens(self.tokenizer.encode(text))
-            parts = map(self.tokenizer.encode, self._pieces(text))
-            return ArrayTokens(np.concatenate([np.empty(0, np.int64), *parts]))
+            return tokenize_sources([Document("The text", [as_bytes(text)])], self.tokenizer)
         ids = np.asarray(text)
         size = len(self.tokenizer)
         if ids.ndim != 1 or ids.dtype.kind not in "iu" or not ((ids >= 0) & (ids < size)).all():
@@ -348,7 +357,7 @@ def from_saved(
     attention = inference_attention(config, group)
     with group.sync_errors():
         model = frozen_model(config, saved.weights(), group.device, attention, saved.token_ranks())
-    return LanguageModel(model, saved.tokenizer, config)
+    return LanguageModel(model, saved.tokenizer, config, saved.corpus_fingerprint)
 
 
 def inference_attention(config: Config, group: Group) -> str:

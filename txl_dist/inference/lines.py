@@ -10,7 +10,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from txl_dist.cluster.group import Group
 from txl_dist.config import EvalConfig
-from txl_dist.console import log
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.errors import UserError
 from txl_dist.inference.evaluate import batching
@@ -43,11 +42,9 @@ def score_lines(
     lines: Iterable[bytes],
     group: Group,
 ) -> Iterator[LineScore]:
-    """Scores each line after a line end as context, and with its own line end."""
+    """Scores every token of each line, and its line end if the vocabulary has one."""
     if tokenizer.content != "text":
         raise UserError(f"This model reads {tokenizer.content}, which has no lines to score.")
-    if not len(tokenizer.line_end):
-        log.warning("The vocabulary has no line end, so each line's first token goes unscored.")
     lanes, step = batching(model, settings)
     stream = open_stream(model, settings, lanes)
     lines = iter(lines)
@@ -65,7 +62,7 @@ def _score_batch(
 ) -> list[LineScore]:
     rows = [
         torch.from_numpy(
-            np.concatenate([tokenizer.line_end, tokenizer.encode(line + b"\n")])
+            np.concatenate([tokenizer.line_start, tokenizer.encode(line + b"\n")])
         ).long()
         for line in lines
     ]
