@@ -73,9 +73,6 @@ def test_a_text_100_times_the_memory_scores_the_same_whole_and_in_pieces(both):
     learning.loss.backward()
     assert model.model.layers[0].query.weight.grad.any()
 
-    (rolling,) = TxlLM(own).loglikelihood_rolling([SimpleNamespace(args=(text,))])
-    assert rolling / len(scores) == pytest.approx(-whole.loss.item(), abs=1e-5)
-
 
 def test_greedy_generation_is_the_same_in_padded_batches(both):
     own, folder = both

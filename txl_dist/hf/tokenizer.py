@@ -17,7 +17,6 @@ from txl_dist.data.tokenizers.bpe import BYTE_OF
 from txl_dist.errors import UserError
 
 PAD = "<|txl_pad|>"  # an id after the vocabulary, since each of those may occur in a text
-ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>")
 
 
 def convert(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
@@ -26,7 +25,7 @@ def convert(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         pad_token=PAD,
-        eos_token=next((token for token in ENDS_OF_TEXT if token in added), None),
+        eos_token=tokenizer.separator if tokenizer.separator in added else None,
         padding_side="left",
         model_input_names=["input_ids", "attention_mask"],
         clean_up_tokenization_spaces=False,
