@@ -263,7 +263,7 @@ def test_the_op_keeps_torchs_contract():
 
     results = [x.detach() for x in torch.ops.txl_dist.attention(*arguments)]
     given = [x.detach() for x in arguments[3:9]]
-    arguments = (torch.randn_like(results[0]), given + results, 0.1, arguments[-1])
+    arguments = (torch.randn_like(results[0]), given, results, 0.1, arguments[-1])
     backward = torch.ops.txl_dist.attention_backward.default
     torch.library.opcheck(backward, arguments, test_utils="test_faketensor")
 
