@@ -105,9 +105,9 @@ def txl(capsys):
 def site(monkeypatch, tmp_path):
     """A local web server, with a fresh download cache and no pauses between tries."""
     from tests.support.server import serving
-    from txl_dist.data import download
+    from txl_dist.data import connections
 
-    monkeypatch.setattr(download, "PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr(connections, "RETRY", connections.RETRY.new(backoff_factor=0))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     with serving() as server:
         yield server

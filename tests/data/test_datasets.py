@@ -63,7 +63,7 @@ def test_a_download_outlasts_cut_and_corrupt_replies(faults, enwik8, site, tmp_p
 
 
 def test_a_failed_download_is_explained_and_the_next_goes_on(enwik8, site):
-    site.faults["enwik8.zip"].extend(["cut", *["busy"] * 3])
+    site.faults["enwik8.zip"].extend(["cut", *["busy"] * 6])
     enwik8().refused("enwik8.zip", "--from", status=1)
     enwik8().ok()
     assert site.requests[-1][1] is not None

@@ -1,30 +1,25 @@
 """Fetches files over HTTP or from object stores, with retries, resumption and checksums."""
 
-import base64
-import http.client
+import io
+import math
 import re
-import time
-import urllib.error
-import urllib.request
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from http import HTTPStatus
 from pathlib import Path
-from typing import IO, NamedTuple, TypeVar
-from urllib.parse import unquote, urlsplit
+from typing import IO, NamedTuple
+
+from urllib3.exceptions import HTTPError, MaxRetryError, ProtocolError
 
 from txl_dist import files
-from txl_dist.errors import RunError, UserError, one_line
-from txl_dist.urls import is_ambiguous, is_http, public_url
+from txl_dist.data import connections
+from txl_dist.errors import RunError, UserError
+from txl_dist.urls import is_http
 
-T = TypeVar("T")
-
-PAUSES_S = (0.5, 1, 2, 4, 8)  # between tries that bring nothing new
-TIMEOUT_S = 60
 LARGEST_DOCUMENT = 1 << 28  # for `fetch`, which holds it in memory
-_NO_CREDENTIALS = (
-    " No run stores a password or token. Give the whole URL again, in the command or in the "
-    "variable TXL_DATA_URLS."
-)
+BLOCK_BYTES = 1 << 20
+MOST_COPIES = 6  # of a file that arrives with a wrong checksum
+
+OnBytes = Callable[[int], None]  # gets the bytes so far
 
 
 class Checksum(NamedTuple):
@@ -40,17 +35,14 @@ def partial_download(path: Path) -> Path:
 
 
 def fetch(url: str) -> bytes:
-    def attempt() -> bytes:
-        if not is_http(url):
-            with _open_in_store(url) as file:
-                return file.read(LARGEST_DOCUMENT)
-        with _open(url) as reply:
-            content = reply.read(LARGEST_DOCUMENT)
-            if reply.length:
-                raise OSError("the reply was cut short, or is far too long")
-            return content
+    _Transfer(url, content := io.BytesIO(), LARGEST_DOCUMENT, lambda _: None).run()
+    return content.getvalue()
 
-    return _retrying(url, attempt, progress=lambda: 0)
+
+def copy_to(url: str, path: Path, on_bytes: OnBytes, most_bytes: float = math.inf) -> None:
+    """Completes the file at `path`, which may hold the start already."""
+    with path.open("ab") as file:
+        _Transfer(url, file, most_bytes, on_bytes).run()
 
 
 def download(
@@ -58,7 +50,7 @@ def download(
     path: Path,
     checksum: Checksum,
     most_bytes: int,
-    on_bytes: Callable[[int], None] = lambda total: None,
+    on_bytes: OnBytes = lambda total: None,
 ) -> bool:
     """Leaves the file at `path`, and returns whether it has the checksum.
 
@@ -69,11 +61,8 @@ def download(
     path.parent.mkdir(parents=True, exist_ok=True)
     part = partial_download(path)
     previous = None
-    for _ in range(len(PAUSES_S) + 1):
-        part.touch()
-        _retrying(
-            url, lambda: _continue(url, part, most_bytes, on_bytes), lambda: part.stat().st_size
-        )
+    for _ in range(MOST_COPIES):
+        copy_to(url, part, on_bytes, most_bytes)
         found = files.digest(part, checksum.algorithm)
         if found in (checksum.value, previous):
             files.commit(part, path)
@@ -83,100 +72,71 @@ def download(
     raise RunError(f"{url} arrived damaged each time. Try again later.")
 
 
-def _continue(url: str, part: Path, most_bytes: int, on_bytes: Callable[[int], None]) -> None:
-    have = part.stat().st_size
-    if not is_http(url):
-        with _open_in_store(url) as source:
-            source.seek(have)
-            _append(source.read, url, part, "ab", most_bytes, on_bytes)
-        return
-    try:
-        reply = _open(url, {"Range": f"bytes={have}-"} if have else {})
-    except urllib.error.HTTPError as error:
-        if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return  # there is no more
-        raise
-    with reply:
-        # A server that ignores the range starts over.
-        mode = "ab" if reply.status == http.HTTPStatus.PARTIAL_CONTENT else "wb"
-        _append(reply.read1, url, part, mode, most_bytes, on_bytes)
-        if reply.length:
-            raise OSError("the reply was cut short")
+class _Transfer:
+    """Appends the rest of a URL's content to a file, and goes on where a connection breaks."""
 
+    def __init__(self, url: str, file: IO[bytes], most_bytes: float, on_bytes: OnBytes) -> None:
+        connections.check_unambiguous(url)
+        self._url = url
+        self._file = file
+        self._most_bytes = most_bytes
+        self._on_bytes = on_bytes
+        self._version: dict[str, str] = {}  # makes a server start over if its file has changed
 
-def _append(
-    read: Callable[[int], bytes],
-    url: str,
-    part: Path,
-    mode: str,
-    most_bytes: int,
-    on_bytes: Callable[[int], None],
-) -> None:
-    with part.open(mode) as file:
-        while block := read(1 << 20):
-            file.write(block)
-            on_bytes(file.tell())
-            if file.tell() > most_bytes:
-                part.unlink()
-                raise UserError(f"{url} is larger than the {most_bytes:,} bytes expected at most.")
+    def run(self) -> None:
+        """urllib3 repeats a request that fails. Here its rule covers a body that breaks off too."""
+        retry = connections.RETRY
+        furthest = self._file.tell()
+        while True:
+            try:
+                return self._over_http() if is_http(self._url) else self._from_store()
+            except (OSError, HTTPError) as error:
+                if getattr(error, "errno", None):  # the local disk's; a store's comes without one
+                    raise
+                if self._file.tell() > furthest:
+                    retry, furthest = connections.RETRY, self._file.tell()
+                try:
+                    retry = retry.increment("GET", error=ProtocolError(error))
+                except MaxRetryError:
+                    raise RunError(f"{self._url} could not be fetched: {error}.") from None
+                retry.sleep()
 
+    def _over_http(self) -> None:
+        have = self._file.tell()
+        headers = {"Range": f"bytes={have}-", **self._version} if have else {}
+        with connections.http_reply(self._url, headers) as reply:
+            span = re.fullmatch(
+                r"bytes (\d+|\*)(?:-\d+)?/(\d+)", reply.headers.get("Content-Range", "")
+            )
+            first, total = span.groups() if span else (None, None)
+            if reply.status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE and total == str(have):
+                return
+            if reply.status == HTTPStatus.OK:
+                self._start_over()
+            elif reply.status != HTTPStatus.PARTIAL_CONTENT or first != str(have):
+                self._start_over()
+                raise OSError("the server did not go on where the transfer had stopped")
+            if version := reply.headers.get("ETag") or reply.headers.get("Last-Modified"):
+                self._version = {"If-Range": version}
+            self._append(reply.read1)
+            if total and self._file.tell() < int(total):
+                raise OSError("the server sent only a part")
 
-def _open(url: str, headers: dict[str, str] | None = None) -> http.client.HTTPResponse:
-    # WikiText's host refuses urllib's own name.
-    headers = {"User-Agent": "txl_dist", **(headers or {})}
-    try:
-        parts = urlsplit(url)
-        login, _, host = parts.netloc.rpartition("@")
-        request = urllib.request.Request(parts._replace(netloc=host).geturl(), headers=headers)
-        if login:
-            basic = base64.b64encode(unquote(login).encode()).decode()
-            request.add_unredirected_header("Authorization", f"Basic {basic}")
-        return urllib.request.urlopen(request, timeout=TIMEOUT_S)
-    except (ValueError, http.client.InvalidURL):  # their text could quote a credential
-        raise UserError(f"{url} is not a valid address.") from None
+    def _from_store(self) -> None:
+        with connections.object_store(self._url) as (store, path), store.open(path, "rb") as source:
+            source.seek(self._file.tell())
+            self._append(source.read)
 
+    def _append(self, read: Callable[[int], bytes]) -> None:
+        while block := read(BLOCK_BYTES):
+            self._file.write(block)
+            self._on_bytes(self._file.tell())
+            if self._file.tell() > self._most_bytes:
+                self._start_over()
+                raise UserError(
+                    f"{self._url} is larger than the {self._most_bytes:,} bytes expected at most."
+                )
 
-@contextmanager
-def _open_in_store(url: str) -> Iterator[IO[bytes]]:
-    """Opens a URL with fsspec. Faults worth a retry raise `OSError`, and others `UserError`."""
-    import fsspec
-
-    try:
-        store, path = fsspec.url_to_fs(url)
-        with store.open(path, "rb") as file:
-            yield file
-    except UserError:
-        raise
-    except Exception as error:  # each store raises its own
-        reason = one_line(error)
-        for secret in set(re.split(r"[:@?&=/]", url)) - set(re.split(r"[:/]", public_url(url))):
-            reason = reason.replace(secret, "***") if len(secret) > 3 else reason
-        if isinstance(error, ImportError | ValueError | FileNotFoundError | PermissionError):
-            raise UserError(f"{url} could not be read ({reason}).") from None
-        raise OSError(reason) from None
-
-
-def _retrying(url: str, attempt: Callable[[], T], progress: Callable[[], int]) -> T:
-    if is_ambiguous(url):
-        raise UserError(
-            "The URL has an @ after one of / ? #, so its login cannot be told from its path. In a "
-            "password or a token, write / ? # @ as %2F %3F %23 %40."
-        )
-    failures = 0
-    furthest = progress()
-    while True:
-        try:
-            return attempt()
-        except (OSError, http.client.HTTPException) as error:
-            status = getattr(error, "code", 0)
-            if 400 <= status < 500 and status not in (408, 429):
-                advice = _NO_CREDENTIALS * (status in (401, 403) and url == public_url(url))
-                raise UserError(f"{url} could not be fetched: {error}.{advice}") from None
-            if progress() > furthest:
-                failures = 0
-                furthest = progress()
-            if failures == len(PAUSES_S):
-                reason = getattr(error, "reason", error)
-                raise RunError(f"{url} could not be fetched: {reason}.") from None
-            time.sleep(PAUSES_S[failures])
-            failures += 1
+    def _start_over(self) -> None:
+        self._file.seek(0)
+        self._file.truncate()
