@@ -111,7 +111,7 @@ class Progress:
         rate = (self.done - self._done_at_start) / (now - self._started)
         left = timedelta(seconds=round(max(self.total - self.done, 0) / rate))
         parts = [f"{self.label} {self.done:,}/{self.total:,}", self.note, f"{left} left"]
-        log.info("  ".join(filter(None, parts)))
+        log.info("  ".join(filter(None, parts)) if self.total else f"{self.label} {self.done:,}")
 
 
 class _Bar(Progress):
@@ -124,7 +124,7 @@ class _Bar(Progress):
         self.display = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),
-            progress.TextColumn("{task.completed:,}/{task.total:,}"),
+            progress.TextColumn("{task.completed:,}" + "/{task.total:,}" * bool(total)),
             progress.TextColumn("{task.fields[note]}", markup=False),
             progress.TimeRemainingColumn(),
             console=console.Console(stderr=True),
@@ -133,7 +133,7 @@ class _Bar(Progress):
             refresh_per_second=4,
             speed_estimate_period=300,
         )
-        self._task = self.display.add_task(label, total=total, completed=done, note="")
+        self._task = self.display.add_task(label, total=total or None, completed=done, note="")
 
     def _show(self) -> None:
         self.display.update(self._task, completed=self.done, note=self.note)
@@ -141,7 +141,10 @@ class _Bar(Progress):
 
 @contextmanager
 def progress(label: str, total: int, done: int = 0, lines: bool = True) -> Iterator[Progress]:
-    """A bar on a terminal. Elsewhere it prints `lines`, unless the caller prints its own."""
+    """A bar on a terminal. Elsewhere it prints `lines`, unless the caller prints its own.
+
+    A `total` of 0 is one that is not known.
+    """
     if not (log.isEnabledFor(logging.INFO) and sys.stderr.isatty()):
         yield Progress(label, total, done, lines)
         return

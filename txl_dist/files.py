@@ -94,6 +94,20 @@ def partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name}{PARTIAL}{secrets.token_hex(4)}")
 
 
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A temporary folder on the disk that `path` will be on, since /tmp is often small."""
+    folder = partial_name(path.resolve())
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise explain_os_error(OSError(error.errno, error.strerror, str(path))) from None
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def commit(partial: Path, path: Path) -> None:
     sync(partial)
     partial.replace(path)
@@ -183,22 +197,17 @@ class Format:
         """A folder to fill, which becomes `out` only if the block ends well."""
         out = out.resolve()
         self.check_free(out, overwrite)
-        partial = partial_name(out)
-        earlier = partial_name(out)
-        try:
-            partial.mkdir(parents=True)
-        except OSError as error:
-            raise explain_os_error(OSError(error.errno, error.strerror, str(out))) from None
-        try:
+        with scratch_beside(out) as partial:
             yield partial
-            if self.check_free(out, overwrite):
-                out.rename(earlier)
-            commit(partial, out)
-        finally:
-            if earlier.exists() and not out.exists():  # interrupted between the two renames
-                earlier.rename(out)
-            for leftover in (partial, earlier):
-                shutil.rmtree(leftover, ignore_errors=True)
+            earlier = partial_name(out)
+            try:
+                if self.check_free(out, overwrite):
+                    out.rename(earlier)
+                commit(partial, out)
+            finally:
+                if earlier.exists() and not out.exists():  # interrupted between the two renames
+                    earlier.rename(out)
+                shutil.rmtree(earlier, ignore_errors=True)
 
 
 def read_text(path: Path) -> str:

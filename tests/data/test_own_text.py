@@ -271,7 +271,8 @@ def test_an_interrupted_preparation_leaves_nothing_that_looks_finished(ending, t
         process.send_signal(ending)
         process.wait()
     left = [path.name for path in tmp_path.iterdir() if path != pipe]
-    assert [name.startswith(".out.partial") for name in left] == [True] * (ending == signal.SIGKILL)
+    assert all(name.startswith(".out.partial") for name in left)
+    assert bool(left) == (ending == signal.SIGKILL)
 
 
 def test_overwriting_never_takes_a_users_own_file(prepare, txl, tmp_path):

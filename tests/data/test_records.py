@@ -1,5 +1,6 @@
 """Corpora as they are published today: Parquet, zstd and JSON in its several forms."""
 
+import csv
 import gzip
 import io
 import json
@@ -16,6 +17,7 @@ from pyarrow import parquet
 from tests.support.samples import documents_of, prose
 from txl_dist import Corpus
 from txl_dist.data.corpus import SPLITS
+from txl_dist.data.sources.archives import zstd
 
 TEXTS = [f"Ça {number}: {prose(3, number)}" for number in range(60)]
 RECORDS = [{"url": "x" * 5000, "text": text, "score": 0.5} for text in TEXTS]
@@ -32,6 +34,12 @@ def as_zstd(*frames):
     return b"".join(pa.compress(frame.encode(), "zstd", asbytes=True) for frame in frames)
 
 
+def with_long_window(text):
+    """As `zstd --long=31` packs a stream, whose length it does not know."""
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    return packer.compress(text.encode()) + packer.flush()
+
+
 FORMS = {
     "a.parquet": as_parquet(TEXTS),
     "A.PARQUET": as_parquet(pa.array(TEXTS, pa.large_string()), compression="zstd"),
@@ -43,6 +51,7 @@ FORMS = {
     "no-extension": LINES.encode("utf-8-sig"),
     "array.json": json.dumps(RECORDS).encode(),
     "indented.json": json.dumps(RECORDS, indent=2, ensure_ascii=False).encode("utf-8-sig"),
+    "long-window.jsonl.zst": with_long_window(LINES),
     "strings.json": json.dumps(TEXTS).encode(),
     "jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
 }
@@ -89,6 +98,11 @@ BAD = {
     "number.jsonl": ('{"text": 3}\n' + LINES, "line 1"),
     "cut.jsonl": (LINES + '{"text": "abc', "line 61"),
     "surrogate.jsonl": (LINES + '{"text": "\\ud83d"}', "line 61"),
+    "surrogate.json": (json.dumps([*RECORDS, {"text": "x\ud83d\u00e9"}]), "record 61"),
+    "surrogate.parquet": (
+        as_parquet(pa.array([*map(str.encode, TEXTS), b"\xed\xa0\xbd"]).view(pa.string())),
+        "row 61",
+    ),
     "null.json": (json.dumps([None, *RECORDS]), "record 1"),
     "null.parquet": (as_parquet([*TEXTS, None]), "row 61"),
 }
@@ -112,6 +126,98 @@ def test_another_column_must_be_named(prepare):
     prepare(files).refused("'content'", "--text-field")
     prepare(files, "--text-field", "content").ok()
     assert all_documents() == sorted(TEXTS)
+
+
+def test_a_wrong_parquet_checksum_is_refused(prepare):
+    content = as_parquet(
+        TEXTS, compression="none", write_page_checksum=True, write_statistics=False
+    )
+    prepare({"a.parquet": content}).ok()
+    prepare({"a.parquet": content.replace(b"a 33:", b"a 34:")}).refused("damaged")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.parquet"])
+def test_fields_may_be_nested_lists_or_several(name, prepare):
+    rows = [
+        {
+            "doc": {"text": text, "size": 1},
+            "lines": ["first", text],
+            "chat": [{"say": "hi"}, {"say": text}],
+            "a.b": "dot",
+        }
+        for text in TEXTS
+    ]
+    parquet.write_table(pa.Table.from_pylist(rows), buffer := io.BytesIO())
+    forms = {"a.jsonl": "\n".join(map(json.dumps, rows)), "a.json": json.dumps(rows)}
+    files = {name: forms.get(name, buffer.getvalue())}
+    for fields, start in [
+        ("doc.text", ""),
+        ("lines", "first\n"),
+        ("chat.say", "hi\n"),
+        ("a.b doc.text", "dot\n"),
+    ]:
+        prepare(files, *(f"--text-field={field}" for field in fields.split())).ok()
+        assert all_documents() == sorted(start + text for text in TEXTS)
+    prepare(files, "--text-field=chat").refused("nested", "chat.say")
+    prepare(files).refused("doc.text")
+
+
+CELLS = [f'"Ça" {number}, said;\tshe.\nNA' for number in range(60)]
+
+
+def as_table(delimiter=",", above="", header=("id", "text", "label"), below="", **options):
+    writer = csv.writer(buffer := io.StringIO(), delimiter=delimiter, **options)
+    writer.writerows([header, *([1, cell, "spam"] if header[1:] else [cell] for cell in CELLS)])
+    return above + buffer.getvalue() + below
+
+
+TABLES = {
+    "a.csv": as_table(),
+    "excel.CSV": as_table(";", "sep=;\r\n", below=";;\r\n\r\n").encode("utf-8-sig"),
+    "titled.csv": as_table(",", "A survey, of text\n\n", ("ID", " Text ", "ID")),
+    "long-header.csv": as_table(header=("the\nid", "text", "label")),
+    "quoted.tsv": as_table("\t", quoting=csv.QUOTE_ALL),
+    "one-column.csv": as_table(";", header=["text"]),
+    "a.csv.gz": gzip.compress(as_table("|").encode()),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_gives_its_text_column(name, prepare):
+    prepare({name: TABLES[name]}).ok()
+    assert all_documents() == sorted(CELLS)
+
+
+@pytest.mark.parametrize("pair", [['"Go," she said.', "No"], ['"Unclosed', 'it is 5"']])
+def test_tab_separated_text_without_quoting_keeps_its_quotes(pair, prepare):
+    cells = [f"{cell[0]}{number}{cell[1:]}" for number in range(30) for cell in pair]
+    content = "sentence\tlabel\n" + "".join(f"{cell}\t1\n" for cell in cells)
+    prepare({"a.txt": content.encode("utf-16")}, "--text-field=sentence", "--encoding=utf-16").ok()
+    assert all_documents() == sorted(cells)
+
+
+def test_a_cell_may_be_longer_than_a_block(prepare):
+    cell = "é\n" * 900_000
+    prepare({"a.csv": f'text,id\n"{cell}",1\n'}).ok()
+    assert text_of() == cell
+
+
+@pytest.mark.parametrize(
+    ("content", "mention"),
+    [
+        (as_table(header=["id", "body", "label"]), "'body'"),
+        (as_table(header=["text", "Text", "label"]), "two columns"),
+        (as_table(below='1,"cut sho'), "line 122"),
+        (as_table(below='1,"a stray quote,x\n2,"next",x\n'), "line 122"),
+        (as_table(below="1,an unquoted, comma,x\n"), "4 cell(s)"),
+        ("id,text\n", "0 tokens"),
+        ("id,kind,body\n1,image,cat\n2,text,hello\n3,video,dog\n", "'body'"),
+        ('id, text\n1, "hello there"\n', "space before"),
+    ],
+    ids=lambda value: value[-12:],
+)
+def test_a_table_that_is_damaged_or_ambiguous_is_refused(content, mention, prepare):
+    prepare({"a.csv": content}).refused(mention)
 
 
 def test_raw_keeps_json_as_it_is(prepare):

@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import txl_dist
 from tests.support.ranks import train
-from tests.support.samples import tiny_run
+from tests.support.samples import documents_of, prose, tiny_run
 from txl_dist.data.sources.sound import to_codes, to_samples
 
 SMALL = ["model.cutoffs=[]", "model.div_val=1", "train.steps=4", "eval.every=4"]
@@ -25,8 +25,15 @@ def encoded(samples, rate=8000, kind="WAV", width="PCM_16"):
     return buffer.getvalue()
 
 
-def prepare_sound(txl, source, out):
-    return txl("prepare", source, "--out", out, "--tokenizer", "mulaw", "--sample-rate", 8000)
+# It starts with noise, so that a guess of its length from the first frame is far too short.
+MP3 = encoded(
+    np.append(np.random.default_rng(0).uniform(-0.5, 0.5, 44100), tone(44100, 4)),
+    44100, "MP3", "MPEG_LAYER_III",
+)  # fmt: skip
+
+
+def prepare_sound(txl, source, out, *options):
+    return txl("prepare", source, "--out", out, "--tokenizer=mulaw", "--sample-rate=8000", *options)
 
 
 def all_ids(folder):
@@ -68,6 +75,13 @@ def test_any_rate_width_and_channels_give_the_same_sound(
         ("header.wav", encoded(tone(8000))[:30]),
         ("cut.wav", encoded(tone(8000))[:3000]),
         ("cut.flac", encoded(tone(8000, 3), kind="FLAC")[:-900]),
+        ("cut.mp3", MP3[: len(MP3) // 2]),
+        ("cut.ogg", encoded(tone(8000, 9), kind="OGG", width="VORBIS")[:-500]),
+        ("loud.wav", encoded(tone(8000) * 32768, width="FLOAT")),
+        ("loud.ogg", encoded(tone(8000) * 20, kind="OGG", width="VORBIS")),
+        ("stale.wav", (wav := encoded(tone(8000)))[:40] + (100).to_bytes(4, "little") + wav[44:]),
+        ("hole.mp3", MP3[:9000] + bytes(3000) + MP3[12000:]),
+        ("joined.flac", 2 * encoded(tone(8000), kind="FLAC")),
         ("nan.wav", encoded(np.full(99, np.nan), width="FLOAT")),
         ("page.wav", b"<html>404</html>"),
     ],
@@ -78,6 +92,34 @@ def test_a_damaged_or_empty_sound_file_is_named(name, content, txl, tmp_path):
     (tmp_path / name).write_bytes(content)
     prepare_sound(txl, tmp_path, tmp_path / "out").refused(name)
     assert not (tmp_path / "out").exists()
+    skipping = prepare_sound(txl, tmp_path, tmp_path / "out", "--skip-bad-records").ok()
+    assert name in skipping.err and len(all_ids(tmp_path / "out")) == 4000
+
+
+def without_length(flac):
+    return flac[:21] + bytes([flac[21] & 0xF0]) + bytes(20) + flac[42:]
+
+
+ID3 = b"ID3\3\0\0\0\0\1\0" + bytes(128)
+WHOLE = {
+    "piped.flac": (without_length(encoded(tone(8000, 5), kind="FLAC")), 5),
+    "a.mp3": (ID3 + MP3 + b"TAG" + bytes(125), 5),
+    "piped.mp3": (MP3[MP3.index(MP3[:2], 100) :], 5),  # without its first frame, the length's
+    "padded.mp3": (bytes(99) + MP3 + bytes(2000), 5),
+    "tagged.flac": (encoded(tone(8000, 5), kind="FLAC") + b"TAG" + bytes(125), 5),
+    "joined.mp3": (2 * (ID3 + MP3), 10),
+    "joined.ogg": (b"".join(encoded(tone(8000, 3), 8000, "OGG", "VORBIS") for _ in "ab"), 6),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_recording_is_read_to_its_real_end(name, txl, tmp_path):
+    content, seconds = WHOLE[name]
+    (tmp_path / name).write_bytes(content)
+    prepare_sound(txl, tmp_path / name, tmp_path / "out").ok()
+    found = to_samples(all_ids(tmp_path / "out"))
+    assert len(found) / 8000 == pytest.approx(seconds, abs=0.1)
+    assert found[-3000:-1000].std() == pytest.approx(tone(8000).std(), rel=0.1)
 
 
 def test_a_model_of_sound_trains_scores_and_plays(txl, tmp_path, monkeypatch):
@@ -130,3 +172,39 @@ def test_rows_of_ids_are_documents_and_come_back_as_an_array(txl, tmp_path, monk
 def test_an_array_that_is_no_ids_is_named(array, txl, tmp_path):
     np.save(tmp_path / "a.npy", array)
     txl("prepare", tmp_path / "a.npy", "--tokenizer=ids", "--out", tmp_path / "o").refused("a.npy")
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+def test_ids_without_a_header(dtype, txl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ids = (np.arange(2000) * 37 % 50257).astype(dtype)
+    header = np.zeros(256, "<u4")
+    header[:3] = {"uint16": 20240520, "uint32": 20240801}[dtype], 1, len(ids)
+    for name, start in (("a.bin", b""), ("a.npy", b""), ("llm.c.bin", header.tobytes())):
+        (tmp_path / name).write_bytes(start + ids.tobytes())
+        txl("prepare", name, "--tokenizer=ids", "--out=no").refused(name, "--dtype")
+        txl("prepare", name, "--dtype", dtype, "--out=data", "--overwrite").ok()
+        assert all_ids("data").tolist() == ids.tolist()
+    other = {"uint16": "uint32", "uint32": "uint16"}[dtype]
+    txl("prepare", "a.bin", "--dtype", other, "--out=no").refused("a.bin", "--dtype")
+    ids.astype("int64").tofile("a.bin")
+    txl("prepare", "a.bin", "--dtype=uint32", "--out=no").refused("np.save")
+    (tmp_path / "a.bin").write_bytes(ids.tobytes()[:-1])
+    txl("prepare", "a.bin", "--dtype", dtype, "--out=no").refused("cut short")
+
+
+def test_ids_with_their_vocabulary_are_text(txl, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = prose(200)
+    (tmp_path / "a.txt").write_text(text)
+    txl("prepare", "a.txt", "--tokenizer=bpe", "--separator=<end>", "--out=words").ok()
+    tokenizer = txl_dist.Corpus("words").tokenizer
+    tokenizer.encode(text).astype("uint16").tofile("train.bin")
+    tokenizer.encode("w1 w2<end>w3").astype("uint16").tofile("val.bin")
+    txl("prepare", "train.bin", "val.bin", "--dtype=uint16", "--vocab=words", "--out=data").ok()
+    corpus = txl_dist.Corpus("data")
+    assert documents_of(corpus) == [text]
+    first = len(tokenizer.token_bytes(tokenizer.encode("w1 w2")[0]))
+    assert corpus.split("valid").byte_share == pytest.approx((7 - first) / (12 - first))
+    np.array([1, 60000] * 9, "uint16").tofile("train.bin")
+    txl("prepare", "train.bin", "--dtype=uint16", "--vocab=words", "--out=no").refused("60,000")

@@ -70,9 +70,14 @@ def add_reading(parser: argparse._ActionsContainer) -> None:
         metavar="NAME",
         help="for text that is not UTF-8",
     )
-    parser.add_argument("--text-field", metavar="NAME", help="in JSON, Parquet or a WebDataset")
     parser.add_argument(
-        "--skip-bad-records", action="store_true", help="count records without text, and go on"
+        "--text-field",
+        action="append",
+        metavar="NAME",
+        help="in JSON, Parquet, CSV or a WebDataset; a path such as doc.text; repeatable",
+    )
+    parser.add_argument(
+        "--skip-bad-records", action="store_true", help="count bad records and clips, and go on"
     )
     parser.add_argument(
         "--raw", action="store_true", help="read JSON and binary files as they are, as text"

@@ -156,7 +156,7 @@ def _score_lines(args: argparse.Namespace, model: "LanguageModel", group: "Group
     from txl_dist.inference.lines import score_lines, split_lines
 
     sources = sources_of(args.text, model.tokenizer, **reading_options(args))
-    documents = pieces_of(sources, type(model.tokenizer))
+    documents = pieces_of(sources, model.tokenizer)
     lines = chain.from_iterable(map(split_lines, documents))
     settings = model.config.resolved_eval()
     scores = score_lines(model.model, model.tokenizer, settings, lines, group)

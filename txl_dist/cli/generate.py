@@ -137,7 +137,7 @@ def _last_text(args: argparse.Namespace, model: "LanguageModel") -> bytes:
     if not (path.is_file() and path.stat().st_size):
         return b""
     sources = sources_of(args.prompt_file, model.tokenizer, **reading_options(args))
-    return b"".join(deque(chain.from_iterable(pieces_of(sources, type(model.tokenizer))), 2))
+    return b"".join(deque(chain.from_iterable(pieces_of(sources, model.tokenizer)), 2))
 
 
 def _write(

@@ -1,6 +1,6 @@
 """Turn text, sound, token ids or a benchmark into a corpus that training can read.
 
-txl prepare SOURCE... --out DIR     files, folders and globs; compressed, zipped, JSON or Parquet
+txl prepare SOURCE... --out DIR     files, folders, globs or URLs of text, JSON, CSV or Parquet
 txl prepare NAME --out DIR          enwik8, text8, wikitext-2, wikitext-103, ptb, lm1b or pg19
 """
 
@@ -8,28 +8,29 @@ import argparse
 import os
 import signal
 import sys
-from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from txl_dist import console, files
 from txl_dist.cli.arguments import add_out, add_reading, reading_options, whole_number
 from txl_dist.console import log
 from txl_dist.data.datasets.catalog import NAMES
 from txl_dist.errors import UserError, did_you_mean
+from txl_dist.urls import public_url
 
 if TYPE_CHECKING:
     from txl_dist.data.corpus import Corpus
     from txl_dist.data.prepare.catalog import Source
     from txl_dist.data.prepare.own_text import Documents, Tally
     from txl_dist.data.prepare.vocabulary import VocabularyBuilder
+    from txl_dist.data.sources.copies import LocalCopies
     from txl_dist.data.tokenizers import Tokenizer
 
 _MOST_ROWS = 12
 _SAMPLE_RATES = range(1000, 384_001)
 _FOR_OWN_TEXT = (
     "tokenizer", "valid", "test", "encoding", "text_field", "vocab_size", "min_count",
-    "sample_rate", "separator", "skip_bad_records", "raw", "resplit",
+    "sample_rate", "separator", "skip_bad_records", "raw", "resplit", "dtype",
 )  # fmt: skip
 _FOR_BENCHMARKS = ("from", "mirror", "accept_non_canonical", "protocol", "shuffles")
 
@@ -48,10 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument(
         "--tokenizer",
         choices=["byte", "char", "word", "bpe", "mulaw", "ids"],
-        help="default: byte; mulaw reads sound, and ids reads .npy arrays of integers",
+        help="default: byte; mulaw reads sound, and ids reads arrays of integers",
     )
     own.add_argument(
         "--sample-rate", type=whole_number(1), metavar="HZ", help="for mulaw; default: 16000"
+    )
+    own.add_argument(
+        "--dtype", choices=["uint16", "uint32"], help="read files of ids that have no header"
     )
     own.add_argument(
         "--separator", metavar="TOKEN", help=r"goes between documents; \n is a line end"
@@ -132,32 +136,35 @@ def _own_text(args: argparse.Namespace) -> "Corpus":
     from txl_dist.data.corpus import CORPUS
     from txl_dist.data.prepare.own_text import Documents, prepare_documents
     from txl_dist.data.prepare.tokenize import reading_for
-    from txl_dist.data.prepare.vocabulary import FixedVocabulary
+    from txl_dist.data.sources.copies import LocalCopies
     from txl_dist.data.sources.documents import Sources
-    from txl_dist.data.sources.paths import rereadable
 
     hint = did_you_mean(args.sources[0], NAMES)
     _refuse(args, _FOR_BENCHMARKS, f"to your own text, only to a benchmark. {hint[:-1]}")
     CORPUS.check_free(args.out, args.overwrite)
-    try:
-        sources, paths, source_of = _files(args)
-    except UserError as error:
-        raise UserError(f"{error} {hint if hint.startswith('Did') else ''}".strip()) from None
+    if args.tokenizer not in (None, "ids"):
+        _refuse(args, ("dtype",), f"to --tokenizer {args.tokenizer}")
+    args.tokenizer = "ids" if args.dtype else args.tokenizer
     tokenizer = _fixed_tokenizer(args)
-    content = tokenizer.content if tokenizer else "ids" if args.tokenizer == "ids" else "text"
+    options = reading_options(args) | (reading_for(tokenizer) if tokenizer else {})
+    if args.tokenizer == "ids":
+        options |= {"content": "ids", "dtype": args.dtype}
+    content = options.get("content", "text")
     if content != "text":
-        _refuse(args, tuple(reading_options(args)), f"to {content}")
-    options: dict[str, Any] = reading_options(args) | {"content": content}
-    options |= reading_for(tokenizer) if tokenizer else {}
+        _refuse(args, ("encoding", "text_field", "raw"), f"to {content}")
+        _refuse(args, ("skip_bad_records",) * (content == "ids"), "to ids")
     separator = _separator(args.separator, content)
-    with ExitStack() as stack:
+    with files.scratch_beside(args.out) as scratch:
+        copies = LocalCopies(scratch)
+        try:
+            sources, paths, source_of = _files(args, copies)
+        except UserError as error:
+            raise UserError(f"{error} {hint if hint.startswith('Did') else ''}".strip()) from None
         if args.tokenizer == "bpe" and not args.vocab:  # its merges take a pass of their own
-            paths = stack.enter_context(rereadable(paths, args.out.resolve()))
-        each = Sources(paths, source_of=source_of, **options)
+            paths = list(map(copies.rereadable, paths))
+        each = Sources(paths, source_of=source_of, names=copies.names, **options)
         documents = Documents(each, sources, by_names=not args.resplit)
-        vocabulary = (
-            FixedVocabulary(tokenizer) if tokenizer else _vocabulary(args, documents, separator)
-        )
+        vocabulary = _vocabulary(args, tokenizer, documents, separator)
         corpus, tally = prepare_documents(
             documents, vocabulary, args.out, overwrite=args.overwrite, separator=separator
         )
@@ -170,17 +177,18 @@ def _own_text(args: argparse.Namespace) -> "Corpus":
     return corpus
 
 
-def _files(args: argparse.Namespace) -> tuple[list["Source"], list[Path], list[int]]:
+def _files(
+    args: argparse.Namespace, copies: "LocalCopies"
+) -> tuple[list["Source"], list[Path], list[int]]:
     """The sources, their files, and each file's source. A split has a file only once."""
     from txl_dist.data.prepare.catalog import Source
     from txl_dist.data.prepare.splits import Role
-    from txl_dist.data.sources.paths import find_files
 
     named = {Role.TRAIN: args.sources, Role.VALID: args.valid or [], Role.TEST: args.test or []}
     sources = [Source(name, role) for role, names in named.items() for name in names]
     found: dict[tuple[Role, Path], tuple[Path, int]] = {}
     for number, source in enumerate(sources):
-        for path in find_files([source.name]):
+        for path in copies.find_files(source.name):
             found.setdefault((source.role, path.resolve()), (path, number))
     # A folder of training text may hold the held-out files too, or an earlier result.
     out = args.out.resolve()
@@ -197,9 +205,9 @@ def _files(args: argparse.Namespace) -> tuple[list["Source"], list[Path], list[i
 
 def _rows(sources: list["Source"], tally: "Tally") -> list[dict[str, str]]:
     """A row for each source. Many, as from a shell's glob, share rows by folder."""
-    names = [source.name for source in sources]
+    names = [public_url(source.name) for source in sources]
     if len(names) > _MOST_ROWS:
-        names = [str(Path(name).parent / "*") for name in names]
+        names = [name[: name.rfind("/") + 1] + "*" for name in names]
     shown = set(list(dict.fromkeys(names))[:_MOST_ROWS])
     numbers_of: dict[str, list[int]] = {}
     for number, name in enumerate(names):
@@ -222,7 +230,7 @@ def _fixed_tokenizer(args: argparse.Namespace) -> "Tokenizer | None":
 
     if args.vocab:
         _refuse(args, ("vocab_size", "min_count", "sample_rate"), "to a given --vocab")
-        return _read_vocabulary(args.vocab, args.tokenizer)
+        return _read_vocabulary(args.vocab, None if args.tokenizer == "ids" else args.tokenizer)
     if args.tokenizer == "mulaw":
         _refuse(args, ("vocab_size", "min_count"), "to sound")
         if (rate := args.sample_rate or 16_000) not in _SAMPLE_RATES:
@@ -240,13 +248,15 @@ def _fixed_tokenizer(args: argparse.Namespace) -> "Tokenizer | None":
 
 
 def _vocabulary(
-    args: argparse.Namespace, documents: "Documents", separator: bytes
+    args: argparse.Namespace, given: "Tokenizer | None", documents: "Documents", separator: bytes
 ) -> "VocabularyBuilder":
     from txl_dist.data.prepare import vocabulary
     from txl_dist.data.prepare.own_text import learn_from_training_text
 
     if args.tokenizer == "ids":
-        return vocabulary.IdsVocabulary()
+        return vocabulary.IdsVocabulary(given)
+    if given:
+        return vocabulary.FixedVocabulary(given)
     if args.tokenizer == "bpe":
         special = separator.decode() if separator.strip() else None
         subwords = learn_from_training_text(documents, args.vocab_size, special)

@@ -46,6 +46,8 @@ def _backend(tokenizer: Tokenizer) -> Backend:
         ids = {symbol: i for i, symbol in enumerate(tokenizer.symbols)}
         backend = Backend(models.BPE(ids, [], unk_token=tokenizer.UNKNOWN))
         backend.decoder = decoders.Fuse()
+        if tokenizer.composes:
+            backend.normalizer = normalizers.NFC()
         return backend
     if isinstance(tokenizer, WordTokenizer):
         return _words(tokenizer)
@@ -56,6 +58,7 @@ def _words(tokenizer: WordTokenizer) -> Backend:
     backend = Backend(models.WordLevel(tokenizer.ids, tokenizer.unk))
     separators = Regex(r"[\x1c-\x1f]")  # whitespace only to Python
     steps: list[normalizers.Normalizer] = [normalizers.Replace(separators, " ")]
+    steps += [normalizers.NFC()] if tokenizer.composes else []
     steps += [normalizers.Lowercase()] if tokenizer.lowercase else []
     steps += [normalizers.Replace("\n", f" {tokenizer.eos} ")] if tokenizer.eos else []
     backend.normalizer = normalizers.Sequence(steps)

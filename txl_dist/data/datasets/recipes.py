@@ -28,7 +28,7 @@ from txl_dist.data.sources.archives import BLOCK_BYTES
 from txl_dist.data.sources.documents import Document, Sources
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.data.tokenizers.basic import ByteTokenizer, WordTokenizer
-from txl_dist.data.tokenizers.bpe import SubwordTokenizer, learn_subwords, sample_of
+from txl_dist.data.tokenizers.bpe import learn_subwords, sample_of, untrained_subwords
 from txl_dist.errors import RunError, UserError
 
 LM1B_SHUFFLES = 4
@@ -125,7 +125,10 @@ def _blocks(content: bytes, start: int, stop: int) -> Iterable[bytes]:
 
 def _words(request: Request, copy: Copy) -> _Recipe:
     given = request.tokenizer
-    return _Recipe(_sources(copy), FixedVocabulary(given) if given else WordVocabulary(Limits()))
+    return _Recipe(
+        _sources(copy),
+        FixedVocabulary(given) if given else WordVocabulary(Limits(), composes=False),
+    )
 
 
 def _sentences(request: Request, copy: Copy) -> _Recipe:
@@ -148,8 +151,8 @@ def _books(request: Request, copy: Copy) -> _Recipe:
     if copy.flaws:
         words = {s: sum(len(book.read_bytes().split()) for book in copy.files[s]) for s in words}
         log.info("Word-level perplexity will count this copy's words between whitespace.")
-    books = pieces_of(splits["train"], SubwordTokenizer)
-    tokenizer = request.tokenizer or learn_subwords(sample_of(books))
+    books = pieces_of(splits["train"], untrained_subwords(composes=False))
+    tokenizer = request.tokenizer or learn_subwords(sample_of(books), composes=False)
     return _Recipe(splits, FixedVocabulary(tokenizer), {"words": words})
 
 

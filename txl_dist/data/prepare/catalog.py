@@ -25,11 +25,9 @@ class Source(NamedTuple):
 class Catalog:
     """The documents of one pass over `sources`, in 20 bytes each. Empty ones are not counted."""
 
-    def __init__(
-        self, kind: type[Tokenizer], sources: Sequence[Source], by_names: bool = True
-    ) -> None:
+    def __init__(self, reader: Tokenizer, sources: Sequence[Source], by_names: bool = True) -> None:
         self.sources = sources
-        self._kind = kind
+        self._reader = reader
         self._by_names = by_names
         self._digests = array("Q")
         self._lengths = array("q")
@@ -40,7 +38,7 @@ class Catalog:
     @property
     def lengths(self) -> np.ndarray:
         """In bytes of text, samples or ids."""
-        return np.frombuffer(self._lengths, np.int64) // self._kind.dtype.itemsize
+        return np.frombuffer(self._lengths, np.int64) // self._reader.dtype.itemsize
 
     @property
     def source_numbers(self) -> np.ndarray:
@@ -77,11 +75,11 @@ class Catalog:
         ]
 
     def _pieces(self, document: Document, origin: int) -> Iterator[bytes]:
-        is_text = self._kind.content == "text"
+        is_text = self._reader.content == "text"
         digest = hashlib.blake2b(digest_size=8)
         length = 0
         is_blank = True
-        for piece in self._kind.pieces(document.blocks, document.name, document.encoding):
+        for piece in self._reader.pieces(document.blocks, document.name, document.encoding):
             content = piece
             if is_text:  # a copy may have other line ends, or a byte-order mark
                 content = piece if length else piece.removeprefix(codecs.BOM_UTF8)

@@ -15,7 +15,12 @@ from txl_dist.data.prepare.spool import Spool, TokenRange
 from txl_dist.data.prepare.tokenize import tokenize
 from txl_dist.data.prepare.vocabulary import VocabularyBuilder
 from txl_dist.data.sources.documents import Document
-from txl_dist.data.tokenizers.bpe import SubwordTokenizer, learn_subwords, sample_of
+from txl_dist.data.tokenizers.bpe import (
+    SubwordTokenizer,
+    learn_subwords,
+    sample_of,
+    untrained_subwords,
+)
 from txl_dist.errors import UserError
 
 
@@ -45,7 +50,7 @@ def prepare_documents(
 ) -> tuple[Corpus, Tally]:
     """Writes the corpus. Each split has its documents in the order given."""
     with CORPUS.create(out, overwrite) as folder, Spool(vocabulary.dtype, folder) as spool:
-        catalog = Catalog(vocabulary.kind, documents.sources, documents.by_names)
+        catalog = Catalog(vocabulary.reader, documents.sources, documents.by_names)
         if separator:
             vocabulary.reserve(separator)
         own_bytes = tokenize(catalog.read(documents.each), vocabulary, spool, True, separator)
@@ -65,6 +70,7 @@ def prepare_documents(
                 None if own_bytes is None else whole_bytes,
                 TokenRange(spool, spans[is_cut]),
                 separator_tokens=len(between) * (len(numbers) - 1),
+                came_as_ids=vocabulary.reader.content == "ids",
             )
         write_corpus(folder, texts, vocabulary, separator=separator)
     return Corpus(out), _tally(catalog, plan, parts)
@@ -74,7 +80,7 @@ def learn_from_training_text(
     documents: Documents, size: int | None, special: str | None
 ) -> SubwordTokenizer:
     """Subwords that have seen no held-out text. It takes a pass over the documents of its own."""
-    catalog = Catalog(SubwordTokenizer, documents.sources, documents.by_names)
+    catalog = Catalog(untrained_subwords(), documents.sources, documents.by_names)
     sample = sample_of(catalog.read(documents.each))
     plan = catalog.plan()
     shares = np.where(plan.is_cut, 1 - 2 * HELD_OUT_SHARE, plan.roles == Role.TRAIN)

@@ -1,7 +1,7 @@
 """Turns splits of text into a prepared corpus: tokenize, choose the vocabulary, write shards."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
@@ -30,6 +30,7 @@ class Text(NamedTuple):
     whole_bytes: int | None  # of its whole documents; None if the tokens leave some text out
     ends: TokenRange | None = None  # its parts of other documents
     separator_tokens: int = 0
+    came_as_ids: bool = False  # so its text is known only by what they spell
 
 
 def prepare(
@@ -53,7 +54,9 @@ def prepare(
         texts = {}
         for name, documents in splits.items():
             spool = new_spool()
-            size = tokenize(pieces_of(documents, vocabulary.kind), vocabulary, spool, parallel=True)
+            size = tokenize(
+                pieces_of(documents, vocabulary.reader), vocabulary, spool, parallel=True
+            )
             texts[name] = Text(TokenRange.whole(spool), size)
         if shuffles and texts["train"].tokens.length:
             (line_end,) = vocabulary.provisional_ids(vocabulary.scan([b"\n"]))
@@ -75,7 +78,7 @@ def write_corpus(
             raise UserError(f"The {name} text has fewer than 2 tokens: nothing to predict.")
     training_ids = (chunk.tokens for chunk in texts["train"].tokens.chunks(CHUNK_TOKENS))
     tokenizer, final_ids = vocabulary.finish(training_ids)
-    if separator.strip() and tokenizer.content == "text":
+    if separator.strip() and vocabulary.reader.content == "text":
         tokenizer.separator = separator.decode()
     final_ids = final_ids.astype(token_dtype(len(tokenizer)))
     splits = {}
@@ -105,10 +108,24 @@ def _byte_share(text: Text, tokenizer: Tokenizer, final_ids: np.ndarray) -> floa
     def ids(tokens: TokenRange) -> Iterator[np.ndarray]:
         return (final_ids[chunk.tokens] for chunk in tokens.chunks(CHUNK_TOKENS))
 
+    if text.came_as_ids:
+        return _byte_share_of_ids(tokenizer, lambda: ids(text.tokens))
     if text.whole_bytes is None:
         return None
     in_ends = sum(tokenizer.spelled_bytes(ids(text.ends))) if text.ends else 0
     return tokenizer.byte_share(text.whole_bytes + in_ends, ids(text.tokens))
+
+
+def _byte_share_of_ids(
+    tokenizer: Tokenizer, ids: Callable[[], Iterator[np.ndarray]]
+) -> float | None:
+    """Their text is all that they spell but the separator, unless the tokenizer may lose some."""
+    if not tokenizer.keeps_any_text:
+        return None
+    separator = (tokenizer.separator or "").encode()
+    separators = sum(int(np.isin(chunk, tokenizer.encode(separator)[:1]).sum()) for chunk in ids())
+    own_bytes = sum(tokenizer.spelled_bytes(ids())) - separators * len(separator)
+    return tokenizer.byte_share(own_bytes, ids())
 
 
 def _write_split(

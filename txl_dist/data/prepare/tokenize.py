@@ -59,9 +59,9 @@ def tokenize(
     return own_bytes if keeps_all else None
 
 
-def pieces_of(documents: Iterable[Document], kind: type[Tokenizer]) -> Iterator[Iterator[bytes]]:
-    """Each document's pieces, as a tokenizer of that kind gets them."""
-    return (kind.pieces(one.blocks, one.name, one.encoding) for one in documents)
+def pieces_of(documents: Iterable[Document], reader: Tokenizer) -> Iterator[Iterator[bytes]]:
+    """Each document's pieces, as that tokenizer gets them."""
+    return (reader.pieces(one.blocks, one.name, one.encoding) for one in documents)
 
 
 def sources_of(path: str | Path, tokenizer: Tokenizer, **options: Any) -> Sources:
@@ -82,7 +82,7 @@ def reading_for(tokenizer: Tokenizer) -> dict[str, Any]:
 def tokenize_sources(documents: Iterable[Document], tokenizer: Tokenizer) -> Tokens:
     vocabulary = FixedVocabulary(tokenizer)
     with Spool(vocabulary.dtype) as spool:
-        own_bytes = tokenize(pieces_of(documents, type(tokenizer)), vocabulary, spool)
+        own_bytes = tokenize(pieces_of(documents, tokenizer), vocabulary, spool)
         text = spool.mapped()
         if own_bytes is None:
             text.no_bpb = LEAVES_TEXT_OUT

@@ -17,7 +17,7 @@ import numpy as np
 
 from txl_dist import files
 from txl_dist.data.shards import token_dtype
-from txl_dist.data.sources.arrays import ID_DTYPE
+from txl_dist.data.sources.arrays import MOST_IDS
 from txl_dist.data.tokenizers import IdsTokenizer, Tokenizer
 from txl_dist.data.tokenizers.basic import CharTokenizer, WordTokenizer, code_points
 from txl_dist.errors import UserError
@@ -41,7 +41,7 @@ class Limits:
 class VocabularyBuilder(ABC):
     """Gives text provisional ids while it counts, and the final vocabulary at the end."""
 
-    kind: type[Tokenizer]
+    reader: Tokenizer  # cuts documents into pieces as the final tokenizer would
     dtype = np.dtype(np.uint32)  # of the provisional ids
 
     @abstractmethod
@@ -67,7 +67,7 @@ class FixedVocabulary(VocabularyBuilder):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.kind = type(tokenizer)
+        self.reader = tokenizer
         self.dtype = token_dtype(len(tokenizer))
 
     def scan(self, pieces: list[bytes]) -> Scanned:
@@ -79,36 +79,35 @@ class FixedVocabulary(VocabularyBuilder):
 
     def reserve(self, piece: bytes) -> None:
         ids = self._tokenizer.encode_bytes(piece).tolist()
-        is_split = self.kind.kind == "bpe" and len(ids) > 1 and piece.strip()
+        is_split = self.reader.kind == "bpe" and len(ids) > 1 and piece.strip()
         if is_split or not ids or self._tokenizer.unknown in ids:
             raise UserError(f"--separator {piece.decode()!r} is not a token of this vocabulary.")
 
 
 class IdsVocabulary(VocabularyBuilder):
-    """The integers up to the largest in any split."""
+    """Ids that are ready made: a `given` tokenizer's, or the integers up to the largest seen."""
 
-    kind = IdsTokenizer
-
-    def __init__(self) -> None:
-        self._size = 1
+    def __init__(self, given: Tokenizer | None = None) -> None:
+        self.reader = IdsTokenizer(MOST_IDS if given is None else len(given))
+        self._given = given
+        self._size = 1 if given is None else len(given)
 
     def scan(self, pieces: list[bytes]) -> Scanned:
-        return _joined([np.frombuffer(piece, ID_DTYPE) for piece in pieces])
+        return _joined(list(map(self.reader.encode_bytes, pieces)))
 
     def provisional_ids(self, scanned: Scanned) -> np.ndarray:
         self._size = max(self._size, int(scanned.ids.max(initial=0)) + 1)
         return scanned.ids
 
     def finish(self, training_ids: Iterable[np.ndarray]) -> tuple[Tokenizer, np.ndarray]:
-        return IdsTokenizer(self._size), np.arange(self._size)
+        return self._given or IdsTokenizer(self._size), np.arange(self._size)
 
 
 class CharVocabulary(VocabularyBuilder):
     """The training split's characters, most frequent first."""
 
-    kind = CharTokenizer
-
     def __init__(self, limits: Limits) -> None:
+        self.reader = CharTokenizer(CharTokenizer.UNKNOWN, composes=True)
         self._limits = limits
         self._reserved: list[int] = []
 
@@ -123,15 +122,14 @@ class CharVocabulary(VocabularyBuilder):
         kept, table = _most_frequent(
             counts, [*self._reserved, ord(CharTokenizer.UNKNOWN)], self._limits
         )
-        return CharTokenizer("".join(map(chr, kept))), table
+        return CharTokenizer("".join(map(chr, kept)), composes=True), table
 
 
 class WordVocabulary(VocabularyBuilder):
     """The training split's words, most frequent first; ties go to the one seen first."""
 
-    kind = WordTokenizer
-
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, composes: bool = True) -> None:
+        self.reader = WordTokenizer([], composes=composes)
         self._limits = limits
         self._seen = _numbering()
         self._reserved: list[str] = []
@@ -158,7 +156,7 @@ class WordVocabulary(VocabularyBuilder):
             count_ids(training_ids, len(self._seen)), reserved, self._limits
         )
         words = list(self._seen)
-        return WordTokenizer([words[i] for i in kept]), table
+        return WordTokenizer([words[i] for i in kept], composes=self.reader.composes), table
 
 
 def _numbering() -> dict[str, int]:

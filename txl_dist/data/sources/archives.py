@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import sys
 import tarfile
 import zipfile
 import zlib
@@ -15,6 +16,11 @@ from typing import IO, Any, Self
 from txl_dist.data.sources.paths import is_hidden
 from txl_dist.errors import UserError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 BLOCK_BYTES = 1 << 20
 # Text shrinks 3 to 10 times. A file may expand this much, or to 64 MiB if that is more.
 MAX_EXPANSION = 250
@@ -23,9 +29,8 @@ ZIP_MARKS = (b"PK\3\4", b"PK\5\6")
 
 
 def _open_zstd(file: IO[bytes]) -> Any:
-    import pyarrow
-
-    return pyarrow.CompressedInputStream(file, "zstd")
+    # The largest window, which `zstd --long=31` uses.
+    return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
 
 
 _DECOMPRESSORS: dict[tuple[bytes, ...], Callable[[IO[bytes]], Any]] = {
@@ -42,6 +47,7 @@ _ARCHIVE_ERRORS = (
     RuntimeError,
     zlib.error,
     lzma.LZMAError,
+    zstd.ZstdError,
     tarfile.TarError,
     zipfile.BadZipFile,
 )
@@ -50,8 +56,8 @@ _ARCHIVE_ERRORS = (
 class ExpansionLimit:
     """Counts what comes out of one file, and refuses it once that is implausibly much."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self._name = name or str(path)
         self._used = 0
         size = path.stat().st_size if path.is_file() else float("inf")  # a pipe has none
         self._allowed = max(size * MAX_EXPANSION, ALWAYS_ALLOWED_BYTES)
@@ -62,14 +68,14 @@ class ExpansionLimit:
                 self._used += len(block)
                 if self._used > self._allowed:
                     raise UserError(
-                        f"{self._path} expands to over {MAX_EXPANSION} times its size. "
+                        f"{self._name} expands to over {MAX_EXPANSION} times its size. "
                         "If it really is text, unpack it first."
                     )
                 yield block
 
     def copy(self, stream: IO[bytes], path: Path) -> None:
         with path.open("wb") as file:
-            file.writelines(self.blocks(stream, str(self._path)))
+            file.writelines(self.blocks(stream, self._name))
 
     def skip(self, stream: IO[bytes], name: str) -> None:
         for _ in self.blocks(stream, name):

@@ -4,9 +4,9 @@ import io
 import json
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -38,14 +38,16 @@ class Sources:
 
     paths: Sequence[Path]
     encoding: str | None = None
-    text_field: str | None = None  # in records, "text" unless set
+    text_field: Sequence[str] | None = None  # in records, "text" unless set
     label: str = "reading"
     content: str = "text"  # or "sound" or "ids"; files of any other kind are skipped
     sample_rate: int = 0  # of sound
+    dtype: str | None = None  # of ids in files without a header
     raw: bool = False  # every file is text, though it looks like JSON or a binary file
     as_bytes: bool = False  # for the byte tokenizer, which takes binary files if all are so
     skip_bad_records: bool = False
     source_of: Sequence[int] = ()  # for each path, its documents' `source`
+    names: Mapping[Path, str] = field(default_factory=dict)  # of those that are only local copies
 
     def __iter__(self) -> Iterator[Document]:
         reader = _Reader(self)
@@ -53,9 +55,10 @@ class Sources:
         with console.progress(self.label, sum(path.stat().st_size for path in self.paths)) as bar:
             for number, path in enumerate(self.paths):
                 source = self.source_of[number] if self.source_of else 0
+                shown_as = self.names.get(path, str(path))
                 with path.open("rb") as file:
                     done = bar.done
-                    for name, blocks, encoding, _, member in reader.read(file, path):
+                    for name, blocks, encoding, _, member in reader.read(file, path, shown_as):
                         found = True
                         shown = _showing_progress(blocks, file, bar, done)
                         yield Document(name, shown, encoding, source, member or name)
@@ -68,23 +71,27 @@ class _Reader:
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        self._records = RecordReader(sources.text_field or "text", sources.skip_bad_records)
+        self._records = RecordReader(sources.text_field or ["text"], sources.skip_bad_records)
         self._suffixes = {kinds.suffix(path.name) for path in sources.paths}
         self._skipped: list[str] = []
         self._empty: list[str] = []
 
-    def read(self, file: IO[bytes], path: Path) -> Iterator[Document]:
-        self._limit = ExpansionLimit(path)
-        return self._open(file, str(path), 0, self._sources.text_field is not None)
+    def read(self, file: IO[bytes], path: Path, name: str) -> Iterator[Document]:
+        self._path = path
+        self._limit = ExpansionLimit(path, name)
+        return self._open(file, name, 0, self._sources.text_field is not None)
 
     def report(self, found: bool) -> None:
         content = self._sources.content
         problems = []
         if self._skipped:
-            advice = " For sound or .npy ids, see --tokenizer; --raw reads any file as text."
+            advice = {
+                "text": " For sound or ids, see --tokenizer; --raw reads any file as text.",
+                "ids": " For files without a header, give --dtype uint16 or uint32.",
+            }
             problems.append(
                 f"Skipped {len(self._skipped):,} file(s) that are not {content}: "
-                f"{_some(self._skipped)}.{advice * (content == 'text')}"
+                f"{_some(self._skipped)}.{advice.get(content, '')}"
             )
         if self._empty:
             problems.append(f"{len(self._empty):,} file(s) are empty: {_some(self._empty)}.")
@@ -97,7 +104,9 @@ class _Reader:
         for problem in problems:
             log.warning(problem)
 
-    def _open(self, stream: IO[bytes], name: str, depth: int, is_json: bool) -> Iterator[Document]:
+    def _open(
+        self, stream: IO[bytes], name: str, depth: int, has_fields: bool
+    ) -> Iterator[Document]:
         if depth > DEEPEST_NESTING:
             raise UserError(f"{name} is archives within archives, {depth} deep. Unpack it first.")
         with archives.reading(name):
@@ -105,30 +114,32 @@ class _Reader:
             start = stream.read(METADATA_BYTES if name.endswith(".json") else kinds.START_BYTES)
             whole = io.BufferedReader(archives.Rewound(start, stream))
             if decompress := archives.decompressor_for(start):
-                yield from self._open(decompress(whole), name, depth + 1, is_json)
+                yield from self._open(decompress(whole), name, depth + 1, has_fields)
             elif start.startswith(archives.ZIP_MARKS) and self._is_archive(name, start):
                 for path, member in archives.zip_members(stream):
-                    yield from self._open(member, f"{name}:{path}", depth + 1, is_json)
+                    yield from self._open(member, f"{name}:{path}", depth + 1, has_fields)
             elif start[257:263] in (b"ustar\0", b"ustar ") and b"\0" in start[:257]:
                 yield from self._tar(whole, name, depth)
             elif start.startswith(b"7z\xbc\xaf\x27\x1c"):
                 raise UserError(f"{name} is a 7z file. Unpack it first.")
             elif self._sources.content == "text":
-                yield from self._text(whole, name, start, depth, is_json)
+                yield from self._text(whole, name, start, depth, has_fields)
+            elif self._sources.content == "sound":
+                yield from self._sound(whole, name, start, depth)
             else:
-                yield from self._sound_or_ids(whole, name, start, depth)
+                yield from self._ids(whole, name, start, depth)
 
     def _is_archive(self, name: str, start: bytes) -> bool:
         sources = self._sources
         return sources.raw or sources.content != "text" or not kinds.is_package(name, start)
 
-    def _is_unwanted_binary(self, name: str, start: bytes) -> bool:
+    def _is_unwanted_binary(self, name: str, start: bytes, depth: int) -> bool:
         sources = self._sources
         if kinds.is_known_binary(start) or kinds.is_package(name, start):
             return True
         if not kinds.looks_binary(name, start, sources.encoding):
             return False
-        is_alone = len(sources.paths) == 1 and name == str(sources.paths[0])
+        is_alone = len(sources.paths) == 1 and depth == 0
         is_like_all = self._suffixes == {kinds.suffix(name)} and not kinds.may_be_text(name)
         is_kept = sources.as_bytes and (is_alone or is_like_all)
         if is_kept:
@@ -141,11 +152,11 @@ class _Reader:
             return False
         with suppress(ValueError, RecursionError):
             record = json.loads(start)
-            return isinstance(record, dict) and self._records.field not in record
+            return isinstance(record, dict) and not self._records.has_text(record)
         return False
 
     def _text(
-        self, stream: IO[bytes], name: str, start: bytes, depth: int, is_json: bool
+        self, stream: IO[bytes], name: str, start: bytes, depth: int, has_fields: bool
     ) -> Iterator[Document]:
         sources = self._sources
         blocks = self._limit.blocks(stream, name)
@@ -156,7 +167,7 @@ class _Reader:
         elif kinds.is_parquet(name, start):
             with self._on_disk(stream, name, depth) as path:
                 yield from _documents(self._records.parquet(path, name), name)
-        elif self._is_unwanted_binary(name, start):
+        elif self._is_unwanted_binary(name, start, depth):
             if kinds.may_be_text(name):
                 raise UserError(
                     f"{name} is a binary file, or text whose --encoding must be named, such as "
@@ -165,7 +176,13 @@ class _Reader:
             self._skipped.append(name)
         elif self._is_metadata(name, start):
             self._skipped.append(name)
-        elif is_json or kinds.is_json(name, start):
+        elif kinds.is_table(name, start, has_fields):
+            text = files.decode(blocks, name, sources.encoding)
+            with tempfile.NamedTemporaryFile("w", encoding="utf-8") as table:
+                table.writelines(text)
+                table.flush()
+                yield from _documents(self._records.table(Path(table.name), name), name)
+        elif has_fields or kinds.is_json(name, start):
             text = files.decode(blocks, name, sources.encoding, lenient=sources.skip_bad_records)
             opening = kinds.opening(start)
             if re.match(rb"\[|\{\s*\n", opening):
@@ -178,29 +195,42 @@ class _Reader:
                 log.warning(f"{name} is read as text. If it holds records, give --text-field.")
             yield Document(name, blocks, sources.encoding)
 
-    def _sound_or_ids(
-        self, stream: IO[bytes], name: str, start: bytes, depth: int
-    ) -> Iterator[Document]:
-        is_sound = self._sources.content == "sound"
-        if not (kinds.is_sound if is_sound else kinds.is_array)(name, start):
+    def _sound(self, stream: IO[bytes], name: str, start: bytes, depth: int) -> Iterator[Document]:
+        from txl_dist.data.sources.sound import read_codes
+
+        if not kinds.is_sound(name, start):
+            self._skipped.append(name)
+            return
+        with self._on_disk(stream, name, depth) as path, path.open("rb") as file:
+            try:  # whole, since a fault may show only at its end
+                codes = list(read_codes(file, name, self._sources.sample_rate))
+            except UserError as error:
+                self._records.bad(str(error), "--skip-bad-records passes over such files.")
+                return
+        yield Document(name, codes)
+
+    def _ids(self, stream: IO[bytes], name: str, start: bytes, depth: int) -> Iterator[Document]:
+        dtype = self._sources.dtype
+        is_alone = len(self._sources.paths) == 1 and depth == 0
+        is_headerless = dtype and (is_alone or kinds.is_headerless_array(name))
+        if not (is_headerless or kinds.is_array(name, start)):
             self._skipped.append(name)
             return
         if not start:
             raise UserError(f"{name} is empty. Remove it.")
         with self._on_disk(stream, name, depth) as path:
-            if is_sound:
-                from txl_dist.data.sources.sound import read_codes
-
-                with path.open("rb") as file:
-                    yield Document(name, read_codes(file, name, self._sources.sample_rate))
-            else:
+            if start.startswith(arrays.NPY_MARK):
                 yield from (Document(name, row) for row in arrays.rows_of(path, name))
+            elif dtype:
+                yield Document(name, arrays.headerless_ids(path, name, dtype))
+            else:
+                raise UserError(f"{name} has no .npy header. Give its --dtype: uint16 or uint32.")
 
     @contextmanager
     def _on_disk(self, stream: IO[bytes], name: str, depth: int) -> Iterator[Path]:
         """The file itself, or a copy of a pipe or an archive's member, for a reader that seeks."""
-        if depth == 0 and Path(name).is_file():
-            yield Path(name)
+        if depth == 0 and self._path.is_file():
+            yield self._path
             return
         with tempfile.TemporaryDirectory() as scratch:
             self._limit.copy(stream, Path(scratch, "copy"))
@@ -213,14 +243,14 @@ class _Reader:
             for path, stream in members:
                 yield from self._open(stream, f"{name}:{path}", depth + 1, False)
             return
-        field = self._sources.text_field
-        wanted = (f".{field}", ".json") if field else (".txt", ".text")
+        fields = self._sources.text_field or ()
+        wanted = [f".{own}" for own in fields] + [".json"] if fields else [".txt", ".text"]
         found = 0
         others = set()
         for path, stream in members:
             suffix = kinds.suffix(path.name)
             inner = f"{name}:{path}"
-            if suffix not in (*wanted, *kinds.JSON_LINES_SUFFIXES, ".parquet"):
+            if suffix not in (*wanted, *kinds.JSON_LINES_SUFFIXES, ".parquet", ".csv", ".tsv"):
                 others.add(suffix or "no extension")
                 continue
             if suffix == ".json":

@@ -33,6 +33,17 @@ def is_array(name: str, start: bytes) -> bool:
     return suffix(name) == ".npy" or start.startswith(b"\x93NUMPY")
 
 
+def is_headerless_array(name: str) -> bool:
+    return suffix(name) in (".bin", ".npy", ".dat", ".ids", ".tok")
+
+
+def is_table(name: str, start: bytes, has_fields: bool) -> bool:
+    """Whether it is CSV or TSV. So is any file of which a field is asked, unless it is JSON."""
+    if suffix(name) in (".csv", ".tsv"):
+        return True
+    return has_fields and not is_json(name, start) and not opening(start).startswith((b"{", b"["))
+
+
 def is_parquet(name: str, start: bytes) -> bool:
     return suffix(name) == ".parquet" or start.startswith(b"PAR1\x15")
 

@@ -2,10 +2,7 @@
 
 import glob
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from txl_dist.errors import UserError
@@ -33,21 +30,6 @@ def _files_under(path: Path, above: tuple[Path, ...] = ()) -> list[Path]:
     visible = (child for child in sorted(path.iterdir()) if not is_hidden([child.name]))
     found = (_files_under(child, (*above, path.resolve())) for child in visible)
     return [file for files in found for file in files if file.is_file()]
-
-
-@contextmanager
-def rereadable(paths: Sequence[Path], beside: Path) -> Iterator[list[Path]]:
-    """The same files, with a copy in place of each pipe, which can be read only once."""
-    beside.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=beside.parent, prefix=".piped-") as scratch:
-
-        def copy(pipe: Path) -> Path:
-            path = Path(tempfile.mkdtemp(dir=scratch), pipe.name)  # a name can tell the format
-            with pipe.open("rb") as source, path.open("wb") as file:
-                shutil.copyfileobj(source, file)
-            return path
-
-        yield [path if path.is_file() else copy(path) for path in paths]
 
 
 def is_hidden(parts: Sequence[str]) -> bool:

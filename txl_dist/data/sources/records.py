@@ -1,26 +1,32 @@
-"""Takes the text out of records: JSON Lines, JSON arrays and the rows of Parquet files."""
+"""Takes the text out of records: JSON Lines, JSON arrays, and the rows of Parquet and CSV files."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ijson
 
+from txl_dist.data.sources import tables
 from txl_dist.errors import UserError, one_line
 
 LONGEST_RECORD = 1 << 28  # characters in one line of JSON Lines
 ROWS_AT_ONCE = 256
+
+DEEPEST_PATH = 4  # in a message's list of the fields that have text
+_SKIP_OR_RAW = "--skip-bad-records passes over such records, and --raw reads files as they are."
+_NOT_UNICODE = "holds half of a surrogate pair, or bytes that do not decode."
 
 Texts = Iterator[tuple[str, bytes]]  # each record's place, for messages, and its text
 
 
 @dataclass
 class RecordReader:
-    """Reads one `field`. With `skips`, it counts the bad records instead of refusing them."""
+    """Takes `fields` from each record, a line each. With `skips`, it counts bad records."""
 
-    field: str
+    fields: Sequence[str]
     skips: bool = False
     skipped: int = 0
     first_problem: str = ""
@@ -32,20 +38,22 @@ class RecordReader:
                 try:
                     record = json.loads(line.removeprefix("\ufeff"))
                 except (ValueError, RecursionError) as error:
-                    self._bad(f"{where} is not one valid JSON object: {error}.")
+                    self.bad(f"{where} is not one valid JSON object: {error}.")
                 else:
                     yield from self._text_of(record, where)
 
     def json_values(self, blocks: Iterable[str], name: str, in_array: bool) -> Texts:
         """An array's records or strings, or else records that each take several lines."""
         stream = ijson.from_iter(block.encode(errors="surrogatepass") for block in blocks)
-        records = ijson.items(stream, "item" if in_array else "", multiple_values=True)
+        # The C backend would silently replace half of a surrogate pair.
+        parser = ijson.get_backend("python")
+        records = parser.items(stream, "item" if in_array else "", multiple_values=True)
         number = 0
         try:
             for number, record in enumerate(records, start=1):
-                record = {self.field: record} if isinstance(record, str) else record
+                record = {self.fields[0]: record} if isinstance(record, str) else record
                 yield from self._text_of(record, f"{name}, record {number:,}")
-        except (ijson.JSONError, UnicodeError) as error:
+        except (ijson.JSONError, ValueError) as error:
             raise UserError(
                 f"{name} is not valid JSON after record {number:,} ({one_line(error)}). Fix it: "
                 "only in JSON Lines can such a record be skipped."
@@ -56,71 +64,127 @@ class RecordReader:
         try:
             record = json.loads(content)
         except (ValueError, RecursionError) as error:
-            self._bad(f"{name} is not one valid JSON object: {error}.")
+            self.bad(f"{name} is not one valid JSON object: {error}.")
         else:
-            if isinstance(record, dict) and isinstance(record.get(self.field), str):
+            if self.has_text(record):
                 yield from self._text_of(record, name)
+
+    def table(self, path: Path, name: str) -> Texts:
+        for number, row in enumerate(tables.rows_of(path, name, self.fields), start=1):
+            if row.problem:
+                self.bad(row.problem)
+            elif any(map(str.strip, row.cells)):
+                record = dict(zip(self.fields, row.cells, strict=True))
+                yield from self._text_of(record, f"{name}, record {number:,}")
 
     def parquet(self, path: Path, name: str) -> Texts:
         import pyarrow as pa
         from pyarrow import parquet
 
-        def holds_text(kind: pa.DataType) -> bool:
-            values = getattr(kind, "value_type", kind) if pa.types.is_dictionary(kind) else kind
-            return re.fullmatch(r"(large_)?(string|binary)(_view)?", str(values)) is not None
-
         try:
             with path.open("rb") as source:  # given a name, pyarrow could take it for a URL
-                file = parquet.ParquetFile(source, pre_buffer=False, buffer_size=1 << 20)
-                columns = [column.name for column in file.schema_arrow if holds_text(column.type)]
-                if self.field not in columns:
-                    raise UserError(
-                        f"{name} has no text in a column '{self.field}'. Those with text are "
-                        f"{columns[:9]}: name one with --text-field."
-                    )
-                batches = file.iter_batches(ROWS_AT_ONCE, columns=[self.field], use_threads=False)
-                rows = (
-                    x for batch in batches for x in batch[0].cast(pa.large_binary()).to_pylist()
+                file = parquet.ParquetFile(
+                    source, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True
                 )
-                for number, text in enumerate(rows, start=1):
-                    where = f"{name}, row {number:,}"
-                    if text is None:
-                        self._bad(f"{where} is null.")
-                    elif self.skips:
-                        yield from self._text_of(
-                            {self.field: text.decode(errors="surrogateescape")}, where
-                        )
+                with_text = _parquet_paths(pa.struct(file.schema_arrow))
+                if absent := [field for field in self.fields if field not in with_text]:
+                    raise UserError(f"{name} {_no_text('column', absent[0], with_text)}")
+                roots = [
+                    f"{column}."
+                    for column in file.schema_arrow.names
+                    if any(f"{field}.".startswith(f"{column}.") for field in self.fields)
+                ]
+                # Only their strings, since another type's value may not convert to Python.
+                strings = (own.path for own in file.schema if own.physical_type == "BYTE_ARRAY")
+                columns = [own for own in strings if f"{own}.".startswith(tuple(roots))]
+                batches = file.iter_batches(ROWS_AT_ONCE, columns=columns, use_threads=False)
+                rows = (row for batch in batches for row in _parquet_rows(batch))
+                for number, row in enumerate(rows, start=1):
+                    if row is None:
+                        self.bad(f"{name}, row {number:,} {_NOT_UNICODE}")
                     else:
-                        yield where, text
+                        yield from self._text_of(row, f"{name}, row {number:,}")
         except (pa.ArrowException, OSError) as error:
             raise UserError(f"{name} is damaged, or is not Parquet ({one_line(error)}).") from None
 
-    def _text_of(self, record: object, where: str) -> Texts:
-        fields = record if isinstance(record, dict) else {}
-        if not isinstance(text := fields.get(self.field), str):
-            others = [key for key, value in fields.items() if isinstance(value, str)]
-            self._bad(
-                f"{where} has no text in a field '{self.field}'. Those with text are "
-                f"{others[:9]}: --text-field names one."
-            )
-        elif self.skips and "\0" in text:
-            self._bad(f"{where} holds a NUL character.")
-        else:
-            try:
-                encoded = text.encode()
-            except UnicodeEncodeError:
-                self._bad(f"{where} holds half of a surrogate pair, or bytes that do not decode.")
-            else:
-                yield where, encoded
+    def has_text(self, record: object) -> bool:
+        return all(_strings_at(record, field) is not None for field in self.fields)
 
-    def _bad(self, problem: str) -> None:
+    def _text_of(self, record: object, where: str) -> Texts:
+        parts: list[str | bytes] = []
+        for field in self.fields:
+            if (strings := _strings_at(record, field)) is None:
+                is_null = isinstance(record, dict) and record.get(field, "") is None
+                problem = _no_text("field", field, _json_paths(record))
+                self.bad(f"{where} is null in '{field}'." if is_null else f"{where} {problem}")
+                return
+            parts += filter(None, strings)
+        try:
+            text = b"\n".join(part.encode() if isinstance(part, str) else part for part in parts)
+            has_nul = self.skips and "\0" in text.decode()
+        except UnicodeError:
+            self.bad(f"{where} {_NOT_UNICODE}")
+        else:
+            if has_nul:
+                self.bad(f"{where} holds a NUL character.")
+            else:
+                yield where, text
+
+    def bad(self, problem: str, advice: str = _SKIP_OR_RAW) -> None:
+        """Refuses a record, or with `skips` counts it."""
         if not self.skips:
-            raise UserError(
-                f"{problem} --skip-bad-records passes over such records, and --raw reads files "
-                "as they are."
-            )
+            raise UserError(f"{problem} {advice}")
         self.skipped += 1
         self.first_problem = self.first_problem or problem
+
+
+def _strings_at(value: object, path: str) -> list[str | bytes] | None:
+    """The strings at a dotted path, which goes into every item of a list. None if it has others."""
+    if isinstance(value, list):
+        each = [_strings_at(item, path) for item in value if item is not None]
+        return None if None in each else [text for own in each for text in own or ()]
+    if not path:
+        return [value] if isinstance(value, str | bytes) else None
+    if not isinstance(value, dict):
+        return None
+    key, _, rest = (path, "", "") if path in value else path.partition(".")
+    return _strings_at(value.get(key), rest)
+
+
+def _json_paths(value: object, path: tuple[str, ...] = ()) -> list[str]:
+    """The dotted paths that lead to text."""
+    if isinstance(value, list) and value and not isinstance(value[0], list):
+        return _json_paths(value[0], path)
+    if isinstance(value, dict) and len(path) < DEEPEST_PATH:
+        return [found for key in value for found in _json_paths(value[key], (*path, key))]
+    return [".".join(path)] if path and isinstance(value, str) else []
+
+
+def _parquet_paths(kind: Any, path: tuple[str, ...] = ()) -> list[str]:
+    """The same for an Arrow type."""
+    if hasattr(kind, "value_type"):  # a list, or dictionary-encoded values
+        return _parquet_paths(kind.value_type, path)
+    if str(kind).startswith("struct"):
+        return [found for own in kind for found in _parquet_paths(own.type, (*path, own.name))]
+    return [".".join(path)] if re.fullmatch(r"(large_)?(string|binary)(_view)?", str(kind)) else []
+
+
+def _parquet_rows(batch: Any) -> list[dict[str, Any] | None]:
+    """Each row's values, or None if it has a string that does not decode."""
+    try:
+        return batch.to_pylist()
+    except UnicodeDecodeError:
+        singly = (_parquet_rows(batch.slice(number, 1)) for number in range(len(batch)))
+        return [None] if len(batch) == 1 else [row for (row,) in singly]
+
+
+def _no_text(noun: str, field: str, with_text: Sequence[str]) -> str:
+    if within := [path for path in with_text if path.startswith(f"{field}.")]:
+        return f"has nested fields in '{field}'. Name one with --text-field: {within[:9]}."
+    return (
+        f"has no text in a {noun} '{field}'. Those with text are {with_text[:9]}: "
+        "name one with --text-field."
+    )
 
 
 def _lines(blocks: Iterable[str], name: str) -> Iterator[str]:

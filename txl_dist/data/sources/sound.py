@@ -1,20 +1,19 @@
 """Reads sound files as 8-bit mu-law codes, and writes such codes as sound."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import soundfile
-import soxr
+from soxr import ResampleStream
 
+from txl_dist.data.sources.decoders import decode
 from txl_dist.errors import UserError
 
 MU = 255
-FRAMES_AT_ONCE = 1 << 16
 LOWEST_RATE = 1000  # a header with less is damaged, and resampling would multiply its length
-UNKNOWN_SIZE = 0x7FFF0000  # and above: what a program that writes to a pipe puts in the header
+MOST_CLIPPED = 0.01  # of a recording's samples
 
 
 def to_codes(samples: np.ndarray) -> np.ndarray:
@@ -30,36 +29,34 @@ def to_samples(codes: np.ndarray) -> np.ndarray:
 
 def read_codes(file: IO[bytes], name: str, sample_rate: int) -> Iterator[bytes]:
     """The mean of the channels, resampled to `sample_rate`."""
-    try:
-        with soundfile.SoundFile(file) as sound:
-            _check_header(sound, name)
-            resampler = soxr.ResampleStream(sound.samplerate, sample_rate, 1, "float64")
-            frames = 0
-            is_last = False
-            while not is_last:
-                block = sound.read(FRAMES_AT_ONCE, always_2d=True).mean(1)
-                if not np.isfinite(block).all():
-                    raise UserError(f"{name} is damaged: it holds an infinity or a NaN.")
-                frames += len(block)
-                is_last = len(block) < FRAMES_AT_ONCE
-                if sound.samplerate != sample_rate:
-                    block = resampler.resample_chunk(block, last=is_last)
-                yield to_codes(block).tobytes()
-            if not frames:
-                raise UserError(f"{name} holds no sound. Remove it.")
-            if frames < sound.frames < UNKNOWN_SIZE and sound.format == "FLAC":
-                raise UserError(f"{name} is damaged: it is cut short.")
-    except soundfile.LibsndfileError as error:
-        raise UserError(f"{name} is damaged, or is not sound: {error.error_string}") from None
+    resampler = None
+    rate = frames = too_loud = 0
+    for block, own_rate in decode(file, name):
+        if own_rate < LOWEST_RATE:
+            raise UserError(f"{name} claims a sample rate of {own_rate} Hz, which is too low.")
+        if not np.isfinite(block).all():
+            raise UserError(f"{name} is damaged: it holds an infinity or a NaN.")
+        if own_rate != rate:  # recordings that were joined may differ
+            yield _rest_of(resampler)
+            rate = own_rate
+            resampler = None if rate == sample_rate else ResampleStream(rate, sample_rate, 1, float)
+        frames += len(block)
+        too_loud += int((np.abs(block) > 1).sum())
+        yield to_codes(resampler.resample_chunk(block) if resampler else block).tobytes()
+    yield _rest_of(resampler)
+    if not frames:
+        raise UserError(f"{name} holds no sound. Remove it.")
+    if too_loud > MOST_CLIPPED * frames:
+        raise UserError(
+            f"{too_loud / frames:.0%} of the samples in {name} lie outside -1 to 1, and would be "
+            "clipped. Scale them into that range."
+        )
 
 
-def _check_header(sound: soundfile.SoundFile, name: str) -> None:
-    if sound.samplerate < LOWEST_RATE:
-        raise UserError(f"{name} claims a sample rate of {sound.samplerate} Hz, which is too low.")
-    # The library reads a file that is cut short without complaint, and says so only in its log.
-    sizes = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info)
-    if sizes and int(sizes[2]) < int(sizes[1]) < UNKNOWN_SIZE:
-        raise UserError(f"{name} is damaged: it is cut short.")
+def _rest_of(resampler: ResampleStream | None) -> bytes:
+    return (
+        to_codes(resampler.resample_chunk(np.empty(0), last=True)).tobytes() if resampler else b""
+    )
 
 
 def write_codes(file: IO[bytes], name: Path, codes: np.ndarray, sample_rate: int) -> None:

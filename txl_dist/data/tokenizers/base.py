@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from txl_dist.errors import UserError
 VOCAB_FILE = "vocab.json"
 PIECE_CHARS = 1 << 18
 LONGEST_WORD = 1 << 24
+MOST_ACCENTS = 32  # on one letter
 
 
 class AddedPiece(bytes):
@@ -36,6 +38,7 @@ class Tokenizer(ABC):
     dtype: ClassVar[np.dtype] = np.dtype(np.uint8)  # of the elements of a piece
     sample_rate = 0  # of sound
     separator: str | None = None  # the text that ends a document, if it is known
+    composes = False  # whether it reads text in NFC, so that both spellings of an accent are one
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -52,10 +55,18 @@ class Tokenizer(ABC):
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments, as JSON."""
 
-    @classmethod
-    def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+    def pieces(self, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
         """One document's raw blocks, as pieces that `encode` can take one at a time."""
-        return (block.encode() for block in files.decode(blocks, name, encoding))
+        return (block.encode() for block in self._text(blocks, name, encoding))
+
+    def _text(self, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[str]:
+        text = files.decode(blocks, name, encoding)
+        return _composed(text) if self.composes else text
+
+    def as_read(self, piece: bytes) -> str:
+        """A text as this tokenizer sees it."""
+        text = piece.decode(errors="replace")
+        return unicodedata.normalize("NFC", text) if self.composes else text
 
     def encode(self, piece: str | bytes) -> np.ndarray:
         """The text's ids, as int64."""
@@ -107,7 +118,7 @@ class Tokenizer(ABC):
 
     def essence(self, text: bytes) -> bytes:
         """What tokens must give back to spell a text: all but the whitespace between words."""
-        return b"".join(text.split())
+        return b"".join((self.as_read(text).encode() if self.composes else text).split())
 
     def label(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="backslashreplace")
@@ -119,7 +130,7 @@ class Tokenizer(ABC):
 
     def unknown_in(self, piece: bytes) -> list[str]:
         """The distinct words or characters of a text that become the unknown token."""
-        text = piece.decode(errors="replace")
+        text = self.as_read(piece)
         parts = dict.fromkeys(text if self.kind == "char" else text.split())
         return [part for part in parts if self.unknown in self.encode(part).tolist()]
 
@@ -156,6 +167,20 @@ class Tokenizer(ABC):
 
 def as_bytes(text: str | bytes) -> bytes:
     return text.encode(errors="surrogateescape") if isinstance(text, str) else text
+
+
+def _composed(blocks: Iterable[str]) -> Iterator[str]:
+    """The same text in NFC. Each block's last letter waits for any accent that opens the next."""
+    text = ""
+    for block in blocks:
+        last = max(len(text) - 1, 0)
+        while last > max(len(text) - MOST_ACCENTS, 0) and unicodedata.combining(text[last]):
+            last -= 1
+        if last:
+            yield text[:last]
+        text = unicodedata.normalize("NFC", text[last:] + block)
+    if text:
+        yield text
 
 
 def between_words(blocks: Iterable[str], name: str) -> Iterator[bytes]:

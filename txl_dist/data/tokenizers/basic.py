@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from txl_dist import files
 from txl_dist.console import log
 from txl_dist.data.tokenizers.base import AddedPiece, Tokenizer, between_words
 from txl_dist.errors import UserError
@@ -57,8 +56,7 @@ class ByteTokenizer(Tokenizer):
     def settings(self) -> dict[str, Any]:
         return {"symbols": self.symbols, "dropped": list(self.dropped)}
 
-    @classmethod
-    def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+    def pieces(self, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
         if encoding and codecs.lookup(encoding).name != "utf-8":
             raise UserError(
                 f"Bytes are kept as they are, so --encoding cannot apply to {name}. "
@@ -81,7 +79,8 @@ class CharTokenizer(Tokenizer):
     metric = "bpc"
     UNKNOWN = "\ufffd"
 
-    def __init__(self, symbols: str) -> None:
+    def __init__(self, symbols: str, composes: bool = False) -> None:
+        self.composes = composes
         self.symbols = symbols
         self._ids = np.full(sys.maxunicode + 1, symbols.index(self.UNKNOWN), np.int32)
         self._ids[code_points(symbols.encode())] = np.arange(len(symbols))
@@ -90,7 +89,7 @@ class CharTokenizer(Tokenizer):
         return len(self.symbols)
 
     def encode_bytes(self, piece: bytes) -> np.ndarray:
-        return self._ids[code_points(piece)]
+        return self._ids[code_points(self.as_read(piece).encode())]
 
     @property
     def unknown(self) -> int:
@@ -100,7 +99,12 @@ class CharTokenizer(Tokenizer):
         return self.symbols[token].encode()
 
     def settings(self) -> dict[str, Any]:
-        return {"symbols": self.symbols}
+        return {"symbols": self.symbols} | _composes_setting(self)
+
+
+def _composes_setting(tokenizer: Tokenizer) -> dict[str, Any]:
+    """`composes` as a setting. Without it, a vocabulary keeps the fingerprint that it has had."""
+    return {"composes": True} if tokenizer.composes else {}
 
 
 def code_points(piece: bytes) -> np.ndarray:
@@ -119,7 +123,9 @@ class WordTokenizer(Tokenizer):
         eos: str | None = "<eos>",
         unk: str | None = "<unk>",
         lowercase: bool = False,
+        composes: bool = False,
     ) -> None:
+        self.composes = composes
         self.symbols = list(symbols)
         self.eos = eos
         self.unk = unk
@@ -142,7 +148,7 @@ class WordTokenizer(Tokenizer):
         return {symbol: i for i, symbol in enumerate(self.symbols)}
 
     def split(self, piece: bytes) -> list[str]:
-        content = piece.decode(errors="replace")
+        content = self.as_read(piece)
         content = content.lower() if self.lowercase else content
         return (content.replace("\n", f" {self.eos} ") if self.eos else content).split()
 
@@ -183,12 +189,13 @@ class WordTokenizer(Tokenizer):
         return self.symbols[token]
 
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("symbols", "eos", "unk", "lowercase")}
+        return {
+            name: getattr(self, name) for name in ("symbols", "eos", "unk", "lowercase")
+        } | _composes_setting(self)
 
-    @classmethod
-    def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+    def pieces(self, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
         piece = b"\n"
-        for piece in between_words(files.decode(blocks, name, encoding), name):
+        for piece in between_words(self._text(blocks, name, encoding), name):
             yield piece
         if not piece.endswith(b"\n"):
             yield AddedPiece(b"\n")

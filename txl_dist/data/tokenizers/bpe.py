@@ -2,9 +2,10 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from txl_dist.errors import UserError
 ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>")
 DEFAULT_SIZE = 32_000
 SAMPLE_BYTES = 1 << 28  # merges are learnt from at most this much, spread over the text
+CONTEXT_BYTES = 4096  # on each side of a piece of a long document
 
 Sample = list[tuple[int, bytes]]  # pieces of text, each with its document's number
 
@@ -26,6 +28,12 @@ Sample = list[tuple[int, bytes]]  # pieces of text, each with its document's num
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 BYTE_OF |= {chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
+
+
+class _InContext(bytes):
+    """A piece of a long document, with the text around it."""
+
+    before = after = ""
 
 
 class SubwordTokenizer(Tokenizer):
@@ -37,7 +45,9 @@ class SubwordTokenizer(Tokenizer):
     def __init__(self, definition: dict[str, Any]) -> None:
         self._definition: dict[str, Any] = definition | {"truncation": None, "padding": None}
         self._inner = tokenizers.Tokenizer.from_str(json.dumps(self._definition))
-        added = [token.content for token in self._inner.get_added_tokens_decoder().values()]
+        self.composes = definition.get("normalizer") == {"type": "NFC"}
+        self._added = {i: own.content for i, own in self._inner.get_added_tokens_decoder().items()}
+        added = list(self._added.values())
         # A vocabulary that `txl prepare` has learnt adds no token but the separator.
         only = added[0] if len(added) == 1 and self.keeps_any_text else None
         self.separator = next((token for token in ENDS_OF_TEXT if token in added), only)
@@ -69,19 +79,36 @@ class SubwordTokenizer(Tokenizer):
         return self._inner.token_to_id(symbol) if symbol else model.get("unk_id")
 
     def encode_bytes(self, piece: bytes) -> np.ndarray:
-        content = piece.decode(errors="replace")
+        """A piece is encoded with its context, and gets the tokens that begin within it.
+
+        Alone, it would be taken for a text's start, before which some tokenizers put a space.
+        """
+        text = piece.decode(errors="replace")
+        before, after = (piece.before, piece.after) if isinstance(piece, _InContext) else ("", "")
+        inner = self._inner
+        encode = inner.encode_batch if before or after else inner.encode_batch_fast  # no offsets
         try:
-            (encoded,) = self._inner.encode_batch_fast([content], add_special_tokens=False)
+            (encoded,) = encode([before + text + after], add_special_tokens=False)
         except Exception as error:
             raise UserError(f"The tokenizer cannot encode this text: {error}.") from None
-        return np.array(encoded.ids, np.int32)
+
+        def first_from(char: int) -> int:
+            span: Any = encoded.token_to_chars
+            return bisect_left(range(len(encoded)), char, key=lambda token: span(token)[0])
+
+        first = first_from(len(before)) if before else 0
+        last = first_from(len(before) + len(text)) if after else None
+        return np.array(encoded.ids[first:last], np.int32)
 
     def token_bytes(self, token: int, previous: int | None = None) -> bytes:
         symbol = self._inner.id_to_token(token) or ""
-        byte_level = isinstance(self._inner.decoder, tokenizers.decoders.ByteLevel)
-        if byte_level and BYTE_OF.keys() >= set(symbol):
-            return bytes(map(BYTE_OF.__getitem__, symbol))
-        if single_byte := re.fullmatch(r"<0x([0-9A-F]{2})>", symbol):
+        if self._is_byte_level:
+            is_spelled_in_bytes = token not in self._added and BYTE_OF.keys() >= set(symbol)
+            return (
+                bytes(map(BYTE_OF.__getitem__, symbol)) if is_spelled_in_bytes else symbol.encode()
+            )
+        single_byte = re.fullmatch(r"<0x([0-9A-F]{2})>", symbol)
+        if single_byte and self._definition["model"].get("byte_fallback"):
             return bytes.fromhex(single_byte[1])
         # Whether a token begins with a space can depend on the one before.
         before = [] if previous is None else [previous]
@@ -89,16 +116,22 @@ class SubwordTokenizer(Tokenizer):
         return both[len(alone) :].encode()
 
     @cached_property
+    def _is_byte_level(self) -> bool:
+        steps = [self._definition.get(name) for name in ("pre_tokenizer", "decoder")]
+        has_suffix = self._definition["model"].get("end_of_word_suffix")  # its decoder knows best
+        return '"type": "ByteLevel"' in json.dumps(steps) and not has_suffix
+
+    @cached_property
     def keeps_any_text(self) -> bool:
         inner = self._inner
         has_every_byte = all(inner.token_to_id(symbol) is not None for symbol in BYTE_OF)
         is_byte_level = isinstance(inner.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel)
-        return has_every_byte and is_byte_level and inner.normalizer is None
+        return has_every_byte and is_byte_level and (inner.normalizer is None or self.composes)
 
     def keeps(self, piece: bytes) -> bool:
         if self.keeps_any_text:
             return True
-        ids = self.encode_bytes(piece).tolist()
+        ids = self.encode_bytes(bytes(piece)).tolist()  # without its context
         spelled = self._inner.decode(ids, skip_special_tokens=False)
         # Some tokenizers put a space before every text.
         return self.unknown in ids or spelled.encode().lstrip(b" ") == piece.lstrip(b" ")
@@ -106,9 +139,25 @@ class SubwordTokenizer(Tokenizer):
     def settings(self) -> dict[str, Any]:
         return {"definition": self._definition}
 
-    @classmethod
-    def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
-        return between_words(files.decode(blocks, name, encoding), name)
+    def pieces(self, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+        bare = between_words(self._text(blocks, name, encoding), name)
+        before = ""
+        for own, following in pairwise(chain(bare, [b""])):
+            piece = _InContext(own)
+            piece.before = before
+            piece.after = following[:CONTEXT_BYTES].decode(errors="ignore")
+            yield piece
+            before = own[-CONTEXT_BYTES:].decode(errors="ignore")
+
+
+def untrained_subwords(composes: bool = True) -> SubwordTokenizer:
+    """Byte-level BPE before it has learnt anything. It reads text as the learnt one will."""
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    if composes:
+        inner.normalizer = tokenizers.normalizers.NFC()
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    return SubwordTokenizer(json.loads(inner.to_str()))
 
 
 def learn_subwords(
@@ -116,6 +165,7 @@ def learn_subwords(
     size: int | None = None,
     special: str | None = None,
     shares: np.ndarray | None = None,
+    composes: bool = True,
 ) -> SubwordTokenizer:
     """Byte-level BPE, which can spell anything. It learns from each document's first `shares`."""
     if size is not None and size < 256:
@@ -128,14 +178,11 @@ def learn_subwords(
             kept.append(piece[: max(remaining, 0)])
             remaining -= len(piece)
 
-    byte_level = tokenizers.pre_tokenizers.ByteLevel
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
-    inner.pre_tokenizer = byte_level(add_prefix_space=False)
-    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner = untrained_subwords(composes)._inner
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=size or DEFAULT_SIZE,
         min_frequency=2,
-        initial_alphabet=byte_level.alphabet(),
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         special_tokens=[special] if special else [],
         show_progress=False,
     )

@@ -43,8 +43,7 @@ class IdsTokenizer(Tokenizer):
     def settings(self) -> dict[str, Any]:
         return {"size": self.size}
 
-    @classmethod
-    def pieces(cls, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
+    def pieces(self, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
         return filter(None, blocks)
 
     @cached_property
