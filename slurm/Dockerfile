@@ -2,6 +2,9 @@
 # torch's wheels bring CUDA and NCCL; the node supplies only the driver.
 FROM python:3.11-slim-bookworm
 
+# enroot mounts the driver and libcuda only if the image asks for them, and Pyxis sets neither.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
 # Triton needs a compiler, and NCCL needs the verbs libraries for InfiniBand.
 RUN apt-get update && \
     apt-get install -y --no-install-recommends build-essential ibverbs-providers libibverbs1 && \

@@ -4,6 +4,9 @@
 # Trains enwik8_24l unless CONFIG says otherwise, with one task for each GPU. Options given to
 # sbatch override the lines below. After a failure the run goes on at once, on the nodes that still
 # answer. Before the time limit, and when preempted, it saves and the job requeues itself.
+# In a job array, %a in an argument stands for the task's index.
+#
+# If the submit folder has a txl_site.sh, it is sourced first. It can load modules, and set these:
 #
 #   TXL_PYTHON        the interpreter; ./.venv's, or else the one on the PATH
 #   TXL_SRUN_ARGS     more options for srun, split at spaces
@@ -16,13 +19,14 @@
 #SBATCH --ntasks-per-node=8
 #SBATCH --gres=gpu:8
 #SBATCH --cpus-per-task=4
-#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --no-kill
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# Before `set -u`, which module systems do not survive.
+[[ -z $SLURM_JOB_ID || ! -f txl_site.sh ]] || source ./txl_site.sh || exit 2
 set -u
 
 readonly MISTAKE=2
@@ -32,7 +36,6 @@ readonly KILLED_BY_USR1=$((128 + $(kill -l USR1)))
 readonly KILLED_BY_TERM=$((128 + $(kill -l TERM)))
 readonly HEALTHY_SECONDS=3600 # a start that lasts this long resets the count of restarts
 readonly ONE_TASK=(--overlap --nodes=1 --ntasks=1)
-export TXL_MARK_FINAL_ERRORS=1
 
 if [[ -z ${SLURM_JOB_ID:-} ]]; then
     echo "error: submit this script with sbatch." >&2
@@ -44,44 +47,64 @@ fi
 if [[ $# -eq 0 || $1 == -* || $1 =~ ^[a-z_.0-9]+= ]]; then
     set -- enwik8_24l "$@"
 fi
-export TXL_SHARD_CACHE=${TXL_SHARD_CACHE:-${SLURM_TMPDIR:-${TMPDIR:-/tmp}}/txl_dist-$UID}
+job=$SLURM_JOB_ID
+if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
+    job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID # one task's plain id names the whole array
+    for argument; do
+        shift
+        [[ $argument == *://* ]] || argument=${argument//%a/$SLURM_ARRAY_TASK_ID}
+        set -- "$@" "$argument"
+    done
+fi
+export SLURM_EXPORT_ENV=ALL # or srun would inherit sbatch's --export, and drop these variables
+unset SLURM_PTY_PORT        # of an interactive shell that submitted the job
 read -ra own_options <<<"${TXL_SRUN_ARGS:-}"
+# Of a total from --gpus, Slurm would give a step fewer on some nodes than they hold.
+[[ -z ${SLURM_GPUS:-} ]] || own_options=(--gpus-per-node="$SLURM_GPUS_ON_NODE" "${own_options[@]}")
+# Without these a step gets all that the job has on its nodes, however few of them are left.
+unset SLURM_GPUS SLURM_GPUS_PER_NODE SLURM_GPUS_PER_TASK SLURM_MEM_PER_GPU
+export TXL_SHARD_CACHE=${TXL_SHARD_CACHE:-${SLURM_TMPDIR:-${TMPDIR:-/tmp}}/txl_dist-$UID}
 
 # With --no-kill, Slurm leaves a job idle if the node of this very script dies. So this function
-# runs on another node, and requeues the job then.
+# runs on another node, and requeues the job ($2) once that node ($1) has left it.
 outlive() {
     while sleep 10; do
         local left
-        left=$(squeue --noheader --job="$SLURM_JOB_ID" --format=%N) &&
+        left=$(squeue --noheader --job="$2" --format=%N) &&
             left=$(scontrol show hostnames "$left") &&
             ! grep -qxF "$1" <<<"$left" &&
-            scontrol requeue "$SLURM_JOB_ID" && return
+            scontrol requeue "$2" && return
     done
 }
 
-# Runs the ranks on $nodes, and sets $status.
-train() {
-    local options=(
+# Sets $options and MASTER_ADDR for a step with the ranks on $nodes.
+prepare_step() {
+    options=(
         --nodelist="$(IFS=,; echo "${nodes[*]}")" --nodes=${#nodes[@]}
         --ntasks=$((${#nodes[@]} * tasks_per_node)) --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}"
         --gpu-bind=none # NCCL must see a task's neighbours on the node
         --overlap       # a step that lost a node may still hold the others
         # Ranks end the job themselves when one dies, and exit together. Only a frozen one stays.
         --kill-on-bad-exit=0 --wait=15
+        "${own_options[@]}"
     )
     # Set here, since ranks in a container have no scontrol. A node's name need not resolve.
     MASTER_ADDR=$(scontrol show node "${nodes[0]}" | grep -oP 'NodeAddr=\K\S+')
     [[ -n $given_address && ${nodes[0]} == "${allocated[0]}" ]] && MASTER_ADDR=$given_address
     export MASTER_ADDR=${MASTER_ADDR:-${nodes[0]}}
+}
 
+# Runs the ranks on $nodes, and sets $status.
+train() {
+    prepare_step
     local other watcher=
     other=$(printf '%s\n' "${nodes[@]}" | grep -vxF -m 1 "$SLURMD_NODENAME")
     if [[ -n $other ]]; then
         srun "${ONE_TASK[@]}" --nodelist="$other" --gres=none --mem=0 --job-name=watch \
-            bash -c "$(declare -f outlive); outlive \"\$1\"" - "$SLURMD_NODENAME" &>/dev/null &
+            bash -c "$(declare -f outlive); outlive \"\$@\"" - "$SLURMD_NODENAME" "$job" &>/dev/null &
         watcher=$!
     fi
-    srun "${options[@]}" "${own_options[@]}" "$TXL_PYTHON" -m txl_dist train "$@" &
+    srun "${options[@]}" "$TXL_PYTHON" -m txl_dist train "$@" &
     ranks=$!
     trapped=true
     while $trapped; do # a trap makes `wait` return early
@@ -109,7 +132,7 @@ working_nodes() {
 is_running() {
     local state
     for _ in {1..6}; do # the controller is busiest just after a node has failed
-        state=$(squeue --noheader --job="$SLURM_JOB_ID" --format=%T) && break
+        state=$(squeue --noheader --job="$job" --format=%T) && break
         sleep 10
     done
     [[ $state == RUNNING ]]
@@ -117,21 +140,27 @@ is_running() {
 
 requeue() {
     if is_running; then
-        echo "Requeueing job $SLURM_JOB_ID." >&2
-        scontrol requeue "$SLURM_JOB_ID"
+        echo "Requeueing job $job." >&2
+        scontrol requeue "$job"
     fi
     exit $SAVED_AND_EXITED
 }
-
-ranks=
-must_stop=false
-trap 'must_stop=true; trapped=true; [[ -n $ranks ]] && kill -USR1 "$ranks"' USR1
-trap 'must_stop=true; trapped=true' TERM # the ranks get their own; outlive their save
 
 mapfile -t allocated < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 nodes=("${allocated[@]}")
 tasks_per_node=$((SLURM_NTASKS / ${#allocated[@]}))
 given_address=${MASTER_ADDR:-}
+if ${TXL_ONLY_CHECK:-false}; then # for check.sh
+    prepare_step
+    exec srun "${options[@]}" "$TXL_PYTHON" -m txl_dist check "$@"
+fi
+
+export TXL_MARK_FINAL_ERRORS=1
+ranks=
+must_stop=false
+trap 'must_stop=true; trapped=true; [[ -n $ranks ]] && kill -USR1 "$ranks"' USR1
+trap 'must_stop=true; trapped=true' TERM # the ranks get their own; outlive their save
+
 fewest=${#nodes[@]}
 restarts=0
 has_failed=false

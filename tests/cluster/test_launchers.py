@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -45,6 +47,26 @@ def test_two_ranks_under_mpi(expected, words, tmp_path):
     outcome = command("mpiexec", "-n", 2, sys.executable, SCRIPT, *tiny_run(words, tmp_path)).ok()
     assert "2 rank(s)" in outcome.err and outcome.out.count("Trained 12 of 12") == 1
     assert_same_run(tmp_path, expected)
+
+
+@pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="needs Debian's openmpi-bin")
+def test_open_mpi_passes_on_usr1_and_resumes_the_same_run(words, tmp_path):
+    launch = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
+    launch += ["--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
+    (library,) = Path("/usr/lib").glob("*/libmpi.so.40")  # in place of the mpich wheel's
+    env = os.environ | {"MPI4PY_LIBMPI": str(library)}
+    folder, endless = tmp_path / "run", ["train.steps=1000000", "checkpoint.every=0"]
+    launch += [sys.executable, SCRIPT, *tiny_run(words, folder, *endless)]
+    with subprocess.Popen(launch, env=env) as launcher:
+        try:
+            wait_for_step(folder, 3)
+        finally:
+            launcher.send_signal(signal.SIGUSR1)
+    assert launcher.returncode == 75
+    stop = f"train.stop_at={open_model(folder).training['step'] + 3}"
+    assert "2 rank(s)" in command(*launch, stop, env=env).ok().err
+    train(2, tiny_run(words, tmp_path / "straight", *endless, stop)).ok()
+    assert_same_run(folder, tmp_path / "straight")
 
 
 def test_torchrun_restarts_a_killed_rank_and_the_run_is_the_same(txl, words):

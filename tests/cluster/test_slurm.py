@@ -1,8 +1,12 @@
 """The real script on a real Slurm."""
 
 import os
+import pty
 import shutil
+import subprocess
+import sys
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -56,7 +60,7 @@ def test_the_job_survives_its_time_limit_and_preemption(slurm, words, tmp_path):
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     slurm.skip_requeue_delay(job)
     wait_for_step(folder, first + 3)
-    slurm("sbatch", "--partition=urgent", "--nodes=3", "--wrap=true")
+    slurm("sbatch", "--partition=urgent", "--nodes=3", "--exclusive", "--wrap=true")
     second = expect_requeue(2, "SIGTERM")
 
     config.write_text(f"train: {{stop_at: {second + 3}}}")
@@ -83,7 +87,7 @@ def idle_ranks(slurm, tmp_path, monkeypatch):
     "event",
     [
         ["scancel", "--batch", "--signal=USR1", "--name=txl"],
-        ["sbatch", "--partition=urgent", "--nodes=3", "--wrap=true"],
+        ["sbatch", "--partition=urgent", "--nodes=3", "--exclusive", "--wrap=true"],
     ],
     ids=["time limit", "preemption"],
 )
@@ -149,6 +153,74 @@ def test_the_check_script(slurm, words, tmp_path):
     job = slurm.submit("demo", *tiny_run(words, tmp_path), script="check.sh")
     assert slurm.wait_while_running(job) == "COMPLETED"
     assert "All checks passed on 2 rank(s)" in slurm.output(job)
+
+
+@pytest.fixture
+def site_file(slurm, tmp_path):
+    """A `txl_site.sh` whose ranks print what they were given, and wait while `hold` exists."""
+    python = tmp_path / "python"
+    python.write_text(
+        '#!/bin/sh\necho "got $MODULE $MASTER_ADDR $SLURM_GPUS_ON_NODE GPUs $*"\n'
+        f"while [ -e {tmp_path}/hold ]; do sleep 0.1; done\n"
+    )
+    python.chmod(0o755)
+    path = slurm.folder / "txl_site.sh"
+    path.write_text(f'export MODULE=loaded"$UNSET"\nTXL_PYTHON={python}\n')
+    (tmp_path / "hold").touch()
+    yield
+    path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        ("txl_large.sh", "--account=lab --gpus-per-node=2 --mem-per-gpu=200 --export=NONE"),
+        ("txl_large.sh", "--gres=gpu:2 --mem-per-cpu=200"),
+        ("txl_large.sh", "--gpus=4 --mem=0"),
+        ("check.sh", "--gpus-per-task=1 --mem-per-gpu=200 --export=NONE"),
+    ],
+)
+def test_a_sites_ordinary_options(script, options, slurm, site_file, tmp_path):
+    job = slurm.submit(script=script, options=["--ntasks-per-node=2", *options.split()])
+    if script == "txl_large.sh":
+        wait_until(lambda: "watch" in slurm("squeue", "--steps", "--format=%j"), "the watcher")
+    (tmp_path / "hold").unlink()
+    assert slurm.wait_while_running(job) == "COMPLETED"
+    name = "check" if script == "check.sh" else "train"
+    assert (
+        slurm.output(job).count(f"got loaded 127.0.0.1 2 GPUs -m txl_dist {name} enwik8_24l") == 4
+    )
+
+
+def test_each_task_of_an_array_has_its_own_run_and_is_requeued_alone(slurm, site_file):
+    array = slurm.submit("run.dir=runs/seed%a", "run.seed=%a", nodes=1, options=["--array=1-2"])
+    first, last = f"{array}_1", f"{array}_2"  # the last one has the array's own id
+
+    def has_started(task):
+        with suppress(FileNotFoundError):
+            return f"run.dir=runs/seed{task[-1]} run.seed={task[-1]}" in slurm.output(task)
+
+    wait_until(lambda: has_started(first) and has_started(last), "both tasks")
+    slurm("scancel", "--batch", "--signal=USR1", last)
+    assert slurm.wait_while_running(last) == "PENDING"
+    assert (slurm.show(first, "JobState"), slurm.show(first, "Restarts")) == ("RUNNING", "0")
+
+
+def test_an_interactive_shell_runs_alone_and_can_start_a_step(slurm):
+    report = f"{sys.executable} -c 'from txl_dist.cluster.rank_info import *; "
+    report += 'print("world", get_rank_info().world_size)\''
+    terminal, other_end = pty.openpty()
+    words = ["srun", "--nodes=1", "--ntasks=2", "--pty", "bash", "--norc"]
+    with subprocess.Popen(words, stdin=other_end, stdout=other_end, env=slurm.env):
+        os.close(other_end)
+        shown = b""
+        while b"bash-" not in shown:  # the prompt
+            shown += os.read(terminal, 4096)
+        os.write(terminal, f"{report}; srun --overlap {report}; exit\n".encode())
+        with suppress(OSError), os.fdopen(terminal, "rb", buffering=0) as output:  # EIO is its end
+            while more := output.read(4096):
+                shown += more
+    assert (shown.count(b"world 1"), shown.count(b"world 2")) == (1, 2)
 
 
 # Last, since Slurm may leave the revived node unused for 100 s.

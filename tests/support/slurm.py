@@ -16,6 +16,7 @@ import psutil
 from tests.support.ranks import command, free_port, wait_until
 from tests.support.samples import ROOT
 
+RESOURCES = "CPUs=2 RealMemory=1000 Gres=gpu:2"
 CONF = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -27,7 +28,10 @@ CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
-SelectType=select/linear
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
+GresTypes=gpu
 SlurmdParameters=config_overrides
 StateSaveLocation={folder}/state
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -40,9 +44,9 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 ReturnToService=2
 KillWait=5
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
-NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1
-NodeName=n3 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[3]} CPUs=1
+NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} {resources}
+NodeName=n2 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} {resources}
+NodeName=n3 NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[3]} {resources}
 PartitionName=usual Nodes=n1,n2,n3 Default=YES PriorityTier=1 GraceTime=60
 PartitionName=urgent Nodes=n1,n2,n3 PriorityTier=2 PreemptMode=OFF
 """
@@ -58,9 +62,10 @@ class Slurm:
         time.sleep(0.1)  # callers poll
         return command(*words, env=self.env, cwd=self.folder).ok().out.strip()
 
-    def submit(self, *arguments, nodes=2, script="txl_large.sh"):
+    def submit(self, *arguments, nodes=2, script="txl_large.sh", options=()):
         resources = [f"--nodes={nodes}", "--ntasks-per-node=1", "--cpus-per-task=1", "--gres=none"]
-        return self("sbatch", "--parsable", *resources, ROOT / "slurm" / script, *arguments)
+        path = ROOT / "slurm" / script
+        return self("sbatch", "--parsable", *resources, *options, path, *arguments)
 
     def show(self, job, field):
         return re.search(rf"\b{field}=(\S+)", self("scontrol", "show", "job", job))[1]
@@ -122,7 +127,13 @@ def private_slurm():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
         slurm, host = Slurm(folder), socket.gethostname().partition(".")[0]
         ports = [free_port() for _ in range(4)]
-        (folder / "slurm.conf").write_text(CONF.format(host=host, folder=folder, ports=ports))
+        (folder / "slurm.conf").write_text(
+            CONF.format(host=host, folder=folder, ports=ports, resources=RESOURCES)
+        )
+        # Slurm wants a device file for each GPU, and opens none.
+        (folder / "gres.conf").write_text(
+            "".join(f"Name=gpu File=/dev/{n}\n" for n in ("null", "zero"))
+        )
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))

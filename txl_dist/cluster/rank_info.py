@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
+import psutil
+
 from txl_dist.errors import UserError, one_line
 
 LOOPBACK = "127.0.0.1"
@@ -44,6 +46,8 @@ def discover(env: Mapping[str, str]) -> RankInfo:
             return _from_variables(env)
         if any(name in env for name in (*_MPI_SIZES[:2], "MPI_LOCALNRANKS")):
             return _from_mpi(env)
+        if _is_typed_in_an_srun_shell(env):
+            return RankInfo()
         if "SLURM_STEP_NUM_TASKS" in env:  # unlike SLURM_NTASKS, unset in a batch script itself
             return _from_srun(env)
         if "PMI_SIZE" in env or "PMIX_RANK" in env:
@@ -64,6 +68,18 @@ def _from_variables(env: Mapping[str, str]) -> RankInfo:
     if size == 1:
         return RankInfo("env", local_rank=local_rank)
     return RankInfo("env", rank, size, local_rank, env["MASTER_ADDR"], int(env["MASTER_PORT"]))
+
+
+def _is_typed_in_an_srun_shell(env: Mapping[str, str]) -> bool:
+    """In `srun --pty bash`, the other tasks' shells have exited, and will start no rank.
+
+    A step that is started from that shell inherits its variables, but its tasks have no terminal.
+    With `srun --pty python ...` all tasks live, and the first leads its own process group.
+    """
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID") != "0":
+        return False
+    task = env.get("SLURM_TASK_PID")
+    return task is None or (int(task) != os.getpgrp() and psutil.Process().terminal() is not None)
 
 
 def _from_srun(env: Mapping[str, str]) -> RankInfo:
