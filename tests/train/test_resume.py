@@ -8,6 +8,9 @@ from functools import partial
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.plugin_event_accumulator import (
+    EventAccumulator as LiveAccumulator,
+)
 
 from tests.support import faults, samples
 from tests.support.ranks import start_training, steps_logged, train, wait_until
@@ -224,6 +227,15 @@ def test_init_from_takes_the_exact_weights_and_nothing_else(straight, words, let
     train(1, tiny_run(words, tmp_path / "a", *settings, respelt, "--dry-run")).ok()
     train(1, tiny_run(letters, tmp_path / "b", *settings)).refused("different vocabularies")
     train(1, tiny_run(words, tmp_path / "b", *settings, "model.d_inner=9")).refused("d_inner")
+
+
+def test_a_tensorboard_that_stays_open_through_restarts_shows_each_step_once(run_dir):
+    board = LiveAccumulator(str(run_dir.path / "tensorboard"))
+    for resumed, last in ((0, 6), (3, 7), (5, 8)):
+        logs = LogWriter(run_dir, resumed)
+        for step in range(resumed + 1, last + 1):
+            logs.scalars(step, {"x": 0.5})
+        assert [event.step for event in board.Reload().Tensors("x")] == list(range(1, last + 1))
 
 
 def test_logs_torn_by_a_kill_are_repaired(run_dir, tmp_path):

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
@@ -38,6 +38,11 @@ class LogWriter:
                 _rewind_events(file, resumed_step)
         self._events = f"{TENSORBOARD}/events.out.tfevents.{int(time.time())}.{len(earlier):05d}"
         self._add_event(Event(file_version="brain.Event:2"))
+        # A TensorBoard that is open has read the removed steps already. This makes it drop them.
+        # It ignores a run's first such event, which an earlier release did not write.
+        start = Event(step=resumed_step + 1, session_log=SessionLog(status=SessionLog.START))
+        self._add_event(start)
+        self._add_event(start)
 
     def scalars(self, step: int, values: dict[str, float]) -> None:
         points = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
