@@ -1,4 +1,4 @@
-"""A layer and an optimizer of your own, used without changing txl_dist.
+"""Two layers and an optimizer of your own, used without changing txl_dist.
 
 PYTHONPATH=examples txl train model.layer=research:SwiGLU optim.name=research:adafactor
 PYTHONPATH=examples txl eval runs/demo --trust-code
@@ -23,6 +23,20 @@ class SwiGLU(txl_dist.Layer):
 
     def feed_forward(self, h: Tensor, seeds: Tensor | None) -> Tensor:
         return self.contract(self.dropout(F.silu(self.gate(h)) * self.expand(h), seeds))
+
+
+class Rotary(txl_dist.Layer):
+    """A layer with rotary positions (Su et al. 2021) in place of the paper's relative ones."""
+
+    has_relative_positions = False
+
+    def rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
+        pairs = heads.size(-1) // 2
+        speeds = 10_000 ** -(torch.arange(pairs, device=heads.device) / pairs)
+        angles = positions[:, None, :, None] * speeds
+        x, y, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
+        turned = [x * angles.cos() - y * angles.sin(), x * angles.sin() + y * angles.cos()]
+        return torch.cat([*turned, rest], dim=-1)
 
 
 def adafactor(model: nn.Module, optim: OptimConfig) -> torch.optim.Optimizer:

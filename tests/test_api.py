@@ -120,6 +120,26 @@ def test_every_public_name_is_listed_and_says_what_it_is():
         assert own and not own.startswith(f"{name}(") and inspect.cleandoc(own)[:40] in page, name
 
 
+def test_functions_check_their_arguments_and_leave_dropout_off(tokenizer, tmp_path):
+    model = LanguageModel(tiny_model(vocab_size=len(tokenizer), dropout=0.5).train(), tokenizer)
+    (text := tmp_path / "text.txt").write_text("w1 w2 w3 " * 20)
+    out = tmp_path / "out"
+    for mention, call in {
+        "split": lambda: txl_dist.evaluate(model, split="train"),
+        "tokenizer": lambda: txl_dist.prepare(text, out=out, tokenizer="bytes"),
+        "vocab_sise": lambda: txl_dist.prepare(text, out=out, vocab_sise=9),
+        "average": lambda: txl_dist.export(tmp_path, out=out, average=-1),
+        "step": lambda: txl_dist.recl({"a": model}, out, step=0),
+        "gpus": lambda: txl_dist.plan("demo", gpus=1.5),
+    }.items():
+        with pytest.raises(txl_dist.TxlError, match=mention):
+            call()
+    first, again = (
+        txl_dist.recl({"a": model}, out, step=4, longest=8, positions=4, text=text) for _ in "12"
+    )
+    assert first == again and model.model.training
+
+
 def test_messages_go_to_logging(tokenizer, caplog, capsys, monkeypatch, tmp_path):
     logger = logging.getLogger("txl_dist")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])

@@ -1,3 +1,4 @@
+import doctest
 import json
 import math
 import os
@@ -6,6 +7,7 @@ import shlex
 import shutil
 
 import pytest
+import torch
 from pyarrow import parquet
 
 import txl_dist
@@ -36,6 +38,16 @@ def run_examples(folder, examples):
         exec(example, {})
 
 
+def run_docstrings(folder):
+    os.chdir(folder)
+    names = {name: getattr(txl_dist, name) for name in txl_dist.__all__}
+    for name in names.keys() - {"TxlError"}:
+        examples = doctest.DocTestParser().get_examples(names[name].__doc__)
+        assert examples, f"{name} has no example"
+        known = names | {"torch": torch}
+        exec("".join(own.source for own in examples if doctest.SKIP not in own.options), known)
+
+
 def test_the_examples_run(txl, letters, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "README.md", tmp_path)
@@ -45,6 +57,7 @@ def test_the_examples_run(txl, letters, tmp_path, monkeypatch):
     examples = [block for page in pages for block in blocks(page, "python")]
     assert len(examples) == 5
     on_ranks(1, run_examples, tmp_path, examples).ok()
+    on_ranks(1, run_docstrings, tmp_path).ok()
     (tmp_path / "example.yaml").write_text(*blocks("config.md", "yaml"))
     assert load_config("example.yaml").optim.lr == 1e-4
 

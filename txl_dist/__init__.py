@@ -1,6 +1,6 @@
 """Distributed training for Transformer-XL and the Compressive Transformer.
 
-    train               runs `txl train` from Python
+    prepare, train, evaluate, export, plan, ...   do what the commands do
     load                opens a trained model as a LanguageModel, which scores and generates
     TransformerXL       the language model, for a training loop of your own
     MemoryTransformer   its layers and memory alone, from vectors to vectors

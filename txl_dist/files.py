@@ -12,7 +12,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -137,6 +137,7 @@ class Format:
 
     name: str
     version: int
+    migrate: Callable[[dict[str, Any], Path], None] | None = None  # completes what `read` finds
 
     def write(self, folder: Path, content: dict[str, Any]) -> None:
         replace_text(folder / MANIFEST, self.text_of(content))
@@ -169,6 +170,8 @@ class Format:
             )
         if any(Path(file).name != file for file in manifest["files"]):
             raise DamagedError(f"{path} lists a file outside its folder.")
+        if self.migrate:
+            self.migrate(manifest, folder)
         return manifest
 
     def holds(self, folder: Path) -> bool:

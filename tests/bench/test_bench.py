@@ -6,13 +6,15 @@ import pytest
 import torch
 
 from tests.support.ranks import on_ranks
-from txl_dist.bench import workloads
+from txl_dist import Layer
+from txl_dist.bench import throughput, workloads
 from txl_dist.bench.throughput import Bench
 from txl_dist.bench.workloads import activation_bytes
 from txl_dist.cli import main
 from txl_dist.cluster.group import Group
 from txl_dist.config import load_config
 from txl_dist.train.metrics.throughput import published_peak
+from txl_dist.train.place import should_use_cuda_graphs
 
 TINY = ["model.d_model=16", "model.d_head=4", "model.d_inner=16", "model.n_layer=1"]
 
@@ -31,8 +33,15 @@ def test_training_beside_the_peer(txl):
 def test_inference_workloads(task, tokens):
     config = load_config("enwik8_12l", [*TINY, "eval.mem_len=50"])
     workload = getattr(workloads, task)(config, Group())
-    workload.step()
-    assert workload.tokens == tokens
+    rows_computed = []
+
+    def note(module, inputs, output):
+        if isinstance(module, Layer):
+            rows_computed.append(output.size(1))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        workload.step()
+    assert workload.tokens == tokens and rows_computed == [50 if task == "slide" else tokens]
 
 
 def test_activation_bytes_of_a_known_model():
@@ -46,13 +55,20 @@ def test_an_unknown_task(txl):
     txl("bench", "trian").refused("Did you mean 'train'")
 
 
+def with_known_times():
+    """The one rank's speed is measured, but these say that computing takes 3 s of a step's 4."""
+    times = iter([3.0, 4.0])
+    throughput._seconds = lambda step, *_: (step(), next(times))[1]
+
+
 def test_scaling_on_two_ranks():
     arguments = ["--local_rank=0", "bench", "--config", "demo", "--rounds", "1", "--json", *TINY]
-    row = json.loads(on_ranks(2, main, arguments).ok().out)
-    assert row["ranks"] == 2 and 0 <= row["communication_share"] < 1
-    assert row["efficiency"] == pytest.approx(
-        row["tokens_per_s"] / row["one_rank_tokens_per_s"] / 2
-    )
+    row = json.loads(on_ranks(2, main, arguments, patch=with_known_times).ok().out)
+    train = load_config("demo").train
+    tokens_on_a_rank = train.batch_size * train.tgt_len
+    assert (row["ranks"], row["communication_share"]) == (2, 0.25)
+    assert row["tokens_per_s"] == 2 * tokens_on_a_rank / 4
+    assert row["efficiency"] == pytest.approx(tokens_on_a_rank / 4 / row["one_rank_tokens_per_s"])
 
 
 def test_host_costs_by_phase_show_no_read_between_logged_steps(words):
@@ -69,8 +85,16 @@ def test_host_costs_by_phase_show_no_read_between_logged_steps(words):
 
 def test_a_gpu_has_an_eager_and_a_compiled_baseline():
     cases = Bench(torch.device("cuda"), "python", 1, 1).cases("train", load_config("lm1b_24l"))
-    settings = [(one.config.model.attention, one.config.engine.compile) for one in cases[1:]]
-    assert settings == [("plain", False), ("plain", True), ("auto", "auto")]
+    configs = [one.config for one in cases[1:]]
+    fast_paths = [
+        (
+            own.model.attention,
+            own.wants_compilation(True),
+            should_use_cuda_graphs(own, torch.device("cuda")),
+        )
+        for own in configs
+    ]
+    assert fast_paths == [("plain", False, True), ("plain", True, True), ("auto", True, True)]
 
 
 @pytest.mark.parametrize(

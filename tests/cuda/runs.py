@@ -19,7 +19,7 @@ from txl_dist.attention.fused import trial
 from txl_dist.cli import main
 from txl_dist.cluster import group, rendezvous
 from txl_dist.cluster.progress import PROGRESS
-from txl_dist.model import MemoryTransformer
+from txl_dist.model.backbone import Backbone
 from txl_dist.train.replay import Replay
 
 DEVICE = ctypes.CDLL(None)
@@ -119,7 +119,7 @@ def as_rank_0_of(world_size):
 
 def without_host_copies():
     """A patch for large models: no random weights, and no comparison of the first replay."""
-    MemoryTransformer._initialise = lambda _: None
+    Backbone._initialise = lambda _: None
     Replay._snapshot = lambda _: []
     Replay._compare = lambda *_: None
 

@@ -14,7 +14,10 @@ from txl_dist import Corpus, files
 from txl_dist.checkpoint.format import MODEL
 from txl_dist.checkpoint.store import open_model
 from txl_dist.data.corpus import CORPUS
+from txl_dist.data.lanes import derive_seed
 from txl_dist.hf.export import HF_MODEL
+from txl_dist.model.regularisers import DropoutSeeds
+from txl_dist.train.step import TrainStep
 
 HERE = Path(__file__).parent
 
@@ -64,12 +67,28 @@ def test_a_model_for_transformers_gives_its_recorded_score(folder):
     assert loss.item() == pytest.approx(expected["valid_loss"]["6"], abs=1e-5)
 
 
+def draw_dropout_as_version_1_did():
+    """Its curve was recorded with masks from torch's generator, seeded for each micro-batch."""
+    load, losses, now = TrainStep._load, TrainStep._losses, {}
+
+    def noting_the_step(self, step, batch):
+        now["step"] = step
+        load(self, step, batch)
+
+    def seeded(self, lanes, model):
+        torch.manual_seed(derive_seed("dropout", self._config.run.seed, now["step"], lanes.start))
+        return losses(self, lanes, model)
+
+    TrainStep._load, TrainStep._losses, DropoutSeeds.of = noting_the_step, seeded, lambda *_: None
+
+
 def test_a_checkpoint_continues_its_recorded_curve(frozen, tmp_path):
     folder, expected = frozen
     checkpoint = shutil.copytree(folder / "checkpoint", tmp_path / "checkpoints/step-00000006")
     places = [f"data.path={folder / 'corpus-word'}", f"run.dir={tmp_path}"]
+    patch = draw_dropout_as_version_1_did if folder.name == "v1" else None
     for stop in (9, "null"):  # the second start is from a checkpoint of today's
-        train(1, [str(checkpoint / "config.yaml"), *places, f"train.stop_at={stop}"]).ok()
+        train(1, [str(checkpoint / "config.yaml"), *places, f"train.stop_at={stop}"], patch).ok()
     for tag in ("train", "valid"):
         curve = {str(step): loss for step, loss in logged(tmp_path, f"{tag}/loss").items()}
         assert curve == pytest.approx(expected[f"{tag}_loss"], abs=1e-4)

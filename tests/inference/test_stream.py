@@ -109,5 +109,5 @@ def test_ten_times_the_text_needs_no_more_memory():
     cached, sizes = CachedStream(model, settings), []
     for _ in range(5):
         cached.read(torch.zeros(1, 1000, dtype=torch.long))
-        sizes.append([cache._buffer.shape for cache in cached._caches])
+        sizes.append([cache._buffer.shape for cache in cached.caches])
     assert sizes[0] == sizes[-1]

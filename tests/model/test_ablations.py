@@ -8,6 +8,7 @@ from txl_dist.data.corpus import ArrayTokens
 from txl_dist.errors import UserError
 from txl_dist.inference.evaluate import evaluate
 from txl_dist.inference.generate import Sampling, generate
+from txl_dist.model.layer import Context
 
 ENCODINGS = ["relative", "shaw", "vaswani", "al_rfou"]
 
@@ -16,7 +17,7 @@ def test_shaws_scores_are_the_formula():
     layer, rows = tiny_model(positions="shaw", max_distance=3).layers[0], torch.randn(1, 9, 16)
     layer.bias.data.normal_()
     h, first_key = rows[:, 4:], torch.zeros(1, 5).long()
-    operands = layer.operands(h, rows[:, :4], torch.empty(9, 16), first_key, None)
+    operands = layer.operands(h, Context(first_key, None, rows[:, :4], torch.empty(9, 16)))
     q, scores = layer.project_queries(h)[0], torch.full((2, 5, 9), -torch.inf)
     k, _ = layer.project_rows(rows)
     for i in range(5):
@@ -29,11 +30,14 @@ def test_shaws_scores_are_the_formula():
 
 def test_al_rfous_positions_count_down_at_every_layer():
     for layer in tiny_model(positions="al_rfou", max_distance=4).layers:
-        inputs = (torch.zeros(1, 3, 16), torch.zeros(1, 4, 16), torch.empty(7, 16))
+        inputs = (
+            torch.zeros(1, 3, 16),
+            Context(torch.zeros(1, 3), None, torch.zeros(1, 4, 16), torch.empty(7, 16)),
+        )
         h, _ = layer.add_positions(*inputs)
         torch.testing.assert_close(h[0], layer.learnt[[2, 1, 0]])
         torch.testing.assert_close(
-            layer.operands(*inputs, None, None).k,
+            layer.operands(*inputs).k,
             layer.project_rows(layer.learnt[None, [4, 4, 4, 3, 2, 1, 0]])[0],
         )
 

@@ -10,6 +10,7 @@ from txl_dist.config import CompressConfig, EvalConfig
 from txl_dist.data.corpus import ArrayTokens
 from txl_dist.inference.evaluate import evaluate
 from txl_dist.inference.streams import open_stream
+from txl_dist.model.layer import Context
 from txl_dist.model.positions import relative_positions
 
 KINDS = [(function, "attention") for function in ("conv", "dilated", "most_used", "mean", "max")]
@@ -66,8 +67,11 @@ def literal_run(model, tokens, tgt_len, mem_len):
         for i, (layer, compressor) in enumerate(zip(model.layers, model.compressors, strict=True)):
             before = torch.cat([compressed[i], memory[i]])
             table = relative_positions(len(before) + tgt_len, 16, None, tokens.device)
-            inputs = (h[None], before[None], table, torch.zeros(1, tgt_len, dtype=torch.long))
-            usage = probabilities(*layer.operands(*inputs, model.u_and_v))
+            inputs = (
+                h[None],
+                Context(torch.zeros(1, tgt_len).long(), model.u_and_v, before[None], table),
+            )
+            usage = probabilities(*layer.operands(*inputs))
             usage = usage.mean((0, 1, 2))[len(compressed[i]) :]
 
             rows = torch.cat([memory[i], h])
@@ -78,7 +82,7 @@ def literal_run(model, tokens, tgt_len, mem_len):
                 compressed[i] = torch.cat([compressed[i], new])[-config.cmem_len :]
                 if config.is_learnt:
                     loss += literal_loss(compressor, layer, h, old, new) / layers
-            memory[i], h = rows[leaving:], layer(*inputs, model.u_and_v)[0]
+            memory[i], h = rows[leaving:], layer(*inputs)[0]
         yield model.softmax(h, segment[1:]), loss
 
 

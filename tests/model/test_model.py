@@ -9,6 +9,7 @@ from txl_dist.config import Config, load_config
 from txl_dist.model import adaptive, aligned
 from txl_dist.model.counts import training_flops_per_token
 from txl_dist.model.positions import relative_positions
+from txl_dist.train.step import MemoryBuffer
 
 ADAPTIVE = {"cutoffs": (10, 30), "div_val": 2}
 
@@ -120,9 +121,12 @@ def test_resized_memory_keeps_its_newest_rows():
 def test_only_the_lanes_with_non_finite_memory_are_emptied():
     memory = tiny_model().empty_memory(2, 3).after(list(torch.randn(2, 2, 3, 16)))
     memory.rows[1][0, 1, 5] = torch.nan
-    cleared = memory.without_non_finite()
+    buffer = MemoryBuffer(memory)
+    buffer.update(memory)
+    cleared = buffer.memory
     assert cleared.filled.tolist() == [0, 3]
-    assert not cleared.rows[0][0].any() and torch.equal(cleared.rows[1][1], memory.rows[1][1])
+    for found, before in zip(cleared.rows, memory.rows, strict=True):
+        assert not found[0].any() and torch.equal(found[1], before[1])
 
 
 @pytest.mark.parametrize(

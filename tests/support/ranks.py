@@ -56,7 +56,7 @@ class Outcome:
         messages = [line for line in self.err.splitlines() if line.startswith("error: ")]
         assert len(messages) == 1 and "Traceback" not in self.err, self.err
         for mention in mentions:
-            assert str(mention) in messages[0]
+            assert str(mention) in messages[0], messages[0]
         return self
 
 

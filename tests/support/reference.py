@@ -34,7 +34,7 @@ class Case:
         own = {"tie_projs": any(shared["tie_projs"]), "vocab_size": self.settings["n_token"]}
         own["positions"] = {0: "relative", 2: "vaswani"}[self.settings["attn_type"]]
         config = ModelConfig(**shared | own | changes, dropout=0.0)
-        return TransformerXL(config, from_original(self.under("weight/"), config))
+        return TransformerXL(config, weights=from_original(self.under("weight/"), config))
 
     @property
     def lengths(self):

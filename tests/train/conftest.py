@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.ranks import train
 from tests.support.samples import tiny_run
-from txl_dist.train.run_dir import RunDir
+from txl_dist.checkpoint.run_dir import RunDir
 
 
 @pytest.fixture(scope="session")

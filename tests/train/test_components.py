@@ -11,10 +11,10 @@ from tests.support import faults
 from tests.support.ranks import on_ranks, train
 from tests.support.samples import assert_same_run, logged, saved_weights, tiny_run
 from txl_dist import Corpus, Loader, Task, TransformerXL, TxlError
+from txl_dist.checkpoint.compatibility import TRAINING_KEYS
 from txl_dist.checkpoint.store import open_model
 from txl_dist.config import load_config
-from txl_dist.train.checkpointing.compatibility import TRAINING_KEYS
-from txl_dist.train.optim.schedule import learning_rate
+from txl_dist.config.schedule import learning_rate
 
 SETTINGS = ["model.dropout=0", "model.dropatt=0", "train.steps=6"]
 
@@ -49,14 +49,64 @@ def grouped_sgd(model, optim):
     return torch.optim.SGD(groups, optim.lr, momentum=0.9)
 
 
-class GlobalStep(torch.optim.Optimizer):
-    def __init__(self, parameters):
-        super().__init__(parameters, {"lr": 1})
+class Sign(torch.optim.Optimizer):
+    """It is elementwise, but only its groups can say so."""
 
+    def __init__(self, groups):
+        super().__init__(groups, {"lr": 0.01})
+
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                mean = self.state[weight].setdefault("mean", torch.zeros_like(weight))
+                weight.data -= group["lr"] * mean.lerp_(weight.grad, 0.5).tanh()
+
+
+def signs(declared):
+    def build(model, optim):
+        return Sign([{"params": model.parameters()} | declared])
+
+    return build
+
+
+class GlobalStep(Sign):
     def step(self):
         weights = [weight for group in self.param_groups for weight in group["params"]]
         for weight in weights:
             weight.data -= weight.grad / sum(other.grad.norm() for other in weights)
+
+
+class OwnList(Sign):
+    def __init__(self, parameters):
+        self.weights = list(parameters)
+        super().__init__(self.weights)
+
+    def step(self):
+        for weight in self.weights:
+            weight.data -= 0 if weight.grad is None else weight.grad
+
+
+class CallsItsParent(torch.optim.SGD):
+    def step(self):
+        super().step()
+
+
+def with_sgd_and_its_subclass(*runs):
+    for arguments, kind in zip(runs, (torch.optim.SGD, CallsItsParent), strict=True):
+        txl_dist.train(*arguments, optimizer=lambda m, optim, k=kind: k(m.parameters(), optim.lr))
+
+
+def test_a_step_that_calls_its_parents_is_clipped_once(words, tmp_path):
+    runs = (tiny_run(words, tmp_path / name, *SETTINGS, "optim.clip=0.01") for name in "ab")
+    on_ranks(1, with_sgd_and_its_subclass, *runs).ok()
+    weights = [saved_weights(tmp_path / name) for name in "ab"]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def wrapping(model, optim):
+    outer = Sign(model.parameters())
+    outer.inner = torch.optim.SGD(outer.param_groups)
+    return outer
 
 
 OWN = {"task": Weighted, "loader": Noise, "optimizer": grouped_sgd}
@@ -103,6 +153,21 @@ def test_own_components_train_resume_and_skip_as_a_plain_loop_does(engine, words
     assert saved_weights(tmp_path, "momentum_buffer").keys() == saved_weights(tmp_path).keys()
 
 
+def declare_at_first_or_never(first, second):
+    txl_dist.train(*first, "train.stop_at=3", optimizer=signs({"elementwise_state": ["mean"]}))
+    for arguments in (first, second):
+        txl_dist.train(*arguments, optimizer=signs({}))
+
+
+def test_a_declared_update_is_sharded_and_a_resumed_run_keeps_its_layout(words, tmp_path):
+    sharded, whole = tmp_path / "sharded", tmp_path / "whole"
+    runs = (tiny_run(words, folder, *SETTINGS) for folder in (sharded, whole))
+    on_ranks(2, declare_at_first_or_never, *runs).ok()
+    assert saved_weights(sharded, "mean") and not saved_weights(sharded, "optimizer")
+    assert saved_weights(whole, "optimizer") and not saved_weights(whole, "mean")
+    torch.testing.assert_close(saved_weights(sharded), saved_weights(whole))
+
+
 def from_python(arguments):
     handler = signal.getsignal(signal.SIGINT)
     faults.signal_at(4)
@@ -146,6 +211,9 @@ def from_python(arguments):
             ("its constructor", {"optimizer": lambda m, _: torch.optim.Adagrad(m.parameters())}),
             ("closure", {"optimizer": lambda m, _: torch.optim.LBFGS(m.parameters())}),
             ("depends on another's", {"optimizer": lambda m, _: GlobalStep(m.parameters())}),
+            ("own param_groups", {"optimizer": lambda m, _: OwnList(m.parameters())}),
+            ("wraps another", {"optimizer": wrapping}),
+            ("groups declare", {"optimizer": signs({"elementwise_state": ["other"]})}),
             ("'step', which is taken", {"loader": Clashing}),
             ("lack 'loss'", {"task": Nameless}),
             ("shapes", {"loader": Shrinking}),

@@ -21,7 +21,7 @@ from tests.support.samples import (
 )
 from txl_dist.checkpoint.store import open_model
 from txl_dist.config import load_config
-from txl_dist.train.divergence import LossHistory, LossMonitor
+from txl_dist.train.divergence import DivergedError, LossMonitor
 from txl_dist.train.engines import spikes
 from txl_dist.train.task import Task
 
@@ -126,25 +126,27 @@ def test_a_rewind_and_a_skip_happen_once_however_often_the_job_restarts(stopped,
 
 def test_the_monitor_forgives_a_rise_that_passes_and_not_one_that_stays(capsys):
     config = load_config("demo", ["model.vocab_size=256", "train.divergence_steps=50"])
-    monitor = LossMonitor(config, LossHistory())
+    monitor = LossMonitor(config.train, 10, 256)
     curve = [5.5, *[0.8] * 60, 3.5, 3.5, 0.9, 2.0, *[3.5] * 6]  # at last, what unigrams give
-    healthy, verdicts = [], []
+    healthy = []
     for number, loss in enumerate(curve, 1):
+        monitor.check_loss(10 * (number - 1))
         monitor.observe(10 * number, loss)
         healthy.append(monitor.is_healthy)
-        verdicts.append(monitor.verdict(10 * number))
     assert healthy == [True] * 61 + [False, False, True] + [False] * 7
-    assert not any(verdicts[:-1]) and "from step 660 to 710" in verdicts[-1]
+    with pytest.raises(DivergedError, match="from step 660 to 710"):
+        monitor.check_loss(710)
     assert capsys.readouterr().err.count("has blown up") == 2
-    assert monitor.final_verdict(710, 3.5)
+    with pytest.raises(DivergedError):
+        monitor.check_last_weights(710, 3.5)
 
 
 def test_ordinary_text_after_repetitive_text_is_no_blow_up():
-    monitor = LossMonitor(load_config("demo", ["model.vocab_size=256"]), LossHistory())
+    monitor = LossMonitor(load_config("demo").train, 10, 256)
     for number, loss in enumerate([5.5, *[0.2] * 100, *[1.6] * 100], 1):
         monitor.observe(10 * number, loss)
         assert monitor.history.blown_up_at is None
-    assert monitor.final_verdict(2010, 1.6) is None
+    monitor.check_last_weights(2010, 1.6)
 
 
 def test_spikes_are_far_outside_the_recent_norms_and_a_lasting_rise_is_accepted():

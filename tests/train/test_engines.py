@@ -16,13 +16,13 @@ from tests.support.samples import logged, saved_weights, tiny_model, tiny_run
 from txl_dist.cluster.group import join
 from txl_dist.cluster.rank_info import get_rank_info
 from txl_dist.config import Config, EngineConfig, OptimConfig, load_config
+from txl_dist.config.schedule import learning_rate
 from txl_dist.data.corpus import Corpus
 from txl_dist.data.lanes import Lanes, derive_seed
 from txl_dist.model import TransformerXL
 from txl_dist.model.regularisers import DropoutSeeds
 from txl_dist.train.engines import create_engine, guard
 from txl_dist.train.engines.base import EngineSetup
-from txl_dist.train.optim.schedule import learning_rate
 from txl_dist.train.task import Task
 
 # By default ZeRO 3 keeps a model this small whole, which would hide its faults.
@@ -158,6 +158,23 @@ def test_fp16_tracks_fp32_and_halves_its_scale_on_overflow(engine, words, tmp_pa
     # A step's loss is comparable as long as no update before it was skipped.
     for step in (step for step in range(1, 12) if not skipped.get(step - 1)):
         assert logged(tmp_path)[step] == pytest.approx(fp32_losses[step], rel=1e-3)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_deepspeed_as_it_ships_trains_and_resumes_the_same_run(stage, straight, words, tmp_path):
+    arguments = tiny_run(words, tmp_path, f"engine.zero_stage={stage}")
+    said = train(2, [*arguments, "engine.fast_update=false", "train.stop_at=5"]).ok().err
+    assert "Update: DeepSpeed as it ships\n" in said
+    assert "(engine.fast_update)" in train(2, [*arguments, "engine.fast_update=true"]).ok().err
+    assert logged(tmp_path) == pytest.approx(logged(straight), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["true engine.zero_stage=3", "false engine.zero_stage=0", "false engine.name=fairscale"],
+)
+def test_a_fast_update_that_cannot_be_had_is_refused(options, txl):
+    txl("train", *f"engine.fast_update={options}".split()).refused("engine.fast_update")
 
 
 def with_deepspeed_settings(settings, words, folder, *overrides):

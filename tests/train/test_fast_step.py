@@ -23,7 +23,7 @@ from txl_dist.inference.streams.decoder import Decoder
 from txl_dist.model import adaptive
 from txl_dist.model.regularisers import DropoutSeeds
 from txl_dist.train.engines.flat import FlatModel
-from txl_dist.train.setup import should_compile
+from txl_dist.train.place import should_compile
 
 
 @pytest.mark.parametrize(("attention", "n_layer"), [("sdpa", 8), ("triton", 2)])

@@ -13,9 +13,9 @@ from tests.support.samples import ROOT, assert_same_run, logged, saved_weights, 
 from txl_dist import Corpus, LaneLoader, Layer, Task, TransformerXL, TxlError, load
 from txl_dist.checkpoint.store import open_model
 from txl_dist.config import OptimConfig, load_config
+from txl_dist.config.schedule import learning_rate
 from txl_dist.train.optim.build import build_optimizer
 from txl_dist.train.optim.muon import Muon, orthogonalise
-from txl_dist.train.optim.schedule import learning_rate
 from txl_dist.train.optim.state import flatten_state, unflatten_state
 
 MODERN = "model.pre_lnorm=true model.final_norm=true model.activation=squared_relu"

@@ -11,9 +11,10 @@ from txl_dist.checkpoint.store import open_model
 from txl_dist.cluster.group import Group
 from txl_dist.config import load_config
 from txl_dist.errors import UserError
-from txl_dist.train import replay, setup, step
+from txl_dist.train import place, replay, step
+from txl_dist.train.place import should_use_cuda_graphs
 from txl_dist.train.replay import Replay, StepResult
-from txl_dist.train.setup import Components, should_use_cuda_graphs
+from txl_dist.train.resolve import Components
 
 AS_ON_A_GPU = ["model.attention=sdpa", "train.micro_batch_size=2", "train.batch_size=4"]
 
@@ -21,7 +22,7 @@ AS_ON_A_GPU = ["model.attention=sdpa", "train.micro_batch_size=2", "train.batch_
 def with_fixed_shapes():
     """A step as a graph wants it, with padded tails and its rate in a tensor, never captured."""
     step.TAIL_HEADROOM = 1
-    setup.should_use_cuda_graphs = lambda *_: True
+    place.should_use_cuda_graphs = lambda *_: True
     Replay.__call__ = lambda self: self._step()
 
 
@@ -66,7 +67,6 @@ def test_the_first_replay_must_repeat_the_step(update, loss, is_kept, monkeypatc
         ("cpu", {}, "a CPU"),
         ("cuda", {"components": Components(deepspeed_extras={"monitor": 1})}, "--deepspeed_config"),
         ("cuda", {"components": Components(optimizer=print)}, "optimizer of your own"),
-        ("cuda", {"dropout_by_lane": False}, "torch's generator"),
     ],
 )
 def test_what_rules_graphs_out_is_named(device, options, obstacle, capsys):
@@ -78,7 +78,9 @@ def test_what_rules_graphs_out_is_named(device, options, obstacle, capsys):
         should_use_cuda_graphs(insisting, torch.device(device), **options)
 
 
-@pytest.mark.parametrize("engine", ["zero_stage=3", "offload=optimizer", "name=fairscale"])
+@pytest.mark.parametrize(
+    "engine", ["zero_stage=3", "offload=optimizer", "name=fairscale", "fast_update=false"]
+)
 def test_engines_that_read_from_the_device_take_plain_steps(engine):
     config = load_config("demo", [f"engine.{engine}"])
     assert not should_use_cuda_graphs(config, torch.device("cuda"))

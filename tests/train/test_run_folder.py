@@ -24,9 +24,9 @@ from tests.support.samples import (
     tiny_run,
 )
 from txl_dist import load
+from txl_dist.checkpoint import run_lock
 from txl_dist.config import load_config
 from txl_dist.errors import UserError
-from txl_dist.train import run_lock
 
 ENDLESS = ["train.steps=1000000", "checkpoint.every=0"]
 

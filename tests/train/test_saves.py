@@ -4,11 +4,13 @@ import errno
 import os
 import resource
 import shutil
+import time
 from functools import partial
 
 import pytest
 import torch
 
+from tests.support import faults
 from tests.support.ranks import (
     command,
     start_training,
@@ -24,9 +26,9 @@ from tests.support.samples import (
     saved_weights,
     tiny_run,
 )
+from txl_dist.checkpoint import checkpointer
 from txl_dist.checkpoint.store import open_model
-from txl_dist.train.checkpointing import checkpointer
-from txl_dist.train.trainer import Trainer
+from txl_dist.train.validation import Validator
 
 
 def test_a_save_on_request_does_not_stop_the_run(words, tmp_path):
@@ -56,8 +58,7 @@ def write_only_after_step_9(folder):
 
     checkpointer.write_tensors = held_back
     # A start's first validation would wait for the save.
-    validate = Trainer.validate_if_due
-    Trainer.validate_if_due = lambda self: (setattr(self, "_has_validated", True), validate(self))
+    Validator.has_run = property(lambda _: True, lambda *_: None)
 
 
 def test_steps_go_on_during_a_write_which_holds_its_own_step(half_done, words, tmp_path):
@@ -69,6 +70,14 @@ def test_steps_go_on_during_a_write_which_holds_its_own_step(half_done, words, t
     for kind in ("weights", "exp_avg", "exp_avg_sq", "memory"):
         ours = saved_weights(tmp_path / "checkpoints/step-00000006", kind)
         torch.testing.assert_close(ours, saved_weights(half_done, kind), rtol=0, atol=0)
+
+
+def test_a_written_save_is_committed_though_a_rank_then_hangs(words, tmp_path):
+    arguments = tiny_run(words, tmp_path, "checkpoint.every=4", "run.timeout_s=5")
+    hang = partial(faults.at_step, 5, partial(time.sleep, 10**6), 1)
+    train(2, arguments, hang).refused("Stuck: rank 1", status=1)
+    assert checkpoints(tmp_path) == ["step-00000004"]
+    open_model(tmp_path).verify()
 
 
 def fail_at_first():
@@ -92,6 +101,23 @@ def test_a_failed_save_is_reported_and_loses_nothing(straight, words, tmp_path):
     assert all(err.count(f"warning: The save of step {step} failed") == 1 for step in (3, 6, 12))
     assert checkpoints(tmp_path) == ["step-00000009", "step-00000012"]
     assert_same_run(tmp_path, straight)
+
+
+def fail_once():
+    write = checkpointer.write_manifest
+
+    def fail(*arguments):
+        checkpointer.write_manifest = write
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    checkpointer.write_manifest = fail
+
+
+def test_a_best_checkpoint_whose_first_save_failed_is_saved_again(words, tmp_path):
+    arguments = tiny_run(words, tmp_path, "checkpoint.every=0", "eval.every=6")
+    assert "step 6 failed" in train(2, arguments, fail_once).ok().err
+    training = open_model(tmp_path / "checkpoints/step-00000006").training
+    assert training["valid_loss"] == logged(tmp_path, "valid/loss")[6]
 
 
 def test_a_run_whose_saves_all_fail_does_not_train_on_for_nothing(words, tmp_path):

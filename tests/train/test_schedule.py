@@ -6,7 +6,7 @@ import torch
 from tests.support.ranks import train
 from tests.support.samples import assert_same_run, checkpoints, logged, tiny_run
 from txl_dist.config import OptimConfig
-from txl_dist.train.optim.schedule import learning_rate
+from txl_dist.config.schedule import learning_rate
 
 
 def rates(steps, **settings):

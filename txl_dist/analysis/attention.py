@@ -93,7 +93,7 @@ class _Recorder:
             hook.remove()
 
     def _note(self, layer: Layer, inputs: tuple[Any, ...]) -> None:
-        self._operands.append(layer.operands(*inputs[:5]))
+        self._operands.append(layer.operands(*inputs))
 
 
 @torch.inference_mode()

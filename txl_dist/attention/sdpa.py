@@ -34,23 +34,6 @@ def sdpa_attention(
     return F.scaled_dot_product_attention(q, k, v, bias, dropout)
 
 
-def ring_attention(
-    q: Tensor,  # [B, H, 1, D]
-    k: Tensor,
-    v: Tensor,
-    r: Tensor,
-    u: Tensor,
-    v_bias: Tensor,
-    first_key: Tensor,
-    order: Tensor,  # [K]: the index that each row of `k` and `v` would have in text order
-) -> Tensor:
-    by_distance = ((q + v_bias[:, None]) * q.size(-1) ** -0.5) @ r.mT
-    in_text_order = F.pad(by_distance, (k.size(2) - r.size(1), 0))
-    too_early = (order < first_key)[:, None, None]
-    bias = in_text_order.index_select(-1, order).masked_fill(too_early, -torch.inf)
-    return F.scaled_dot_product_attention((q + u[:, None]).to(k.dtype), k, v, bias)
-
-
 def attention_by_distance(
     q: Tensor,
     k: Tensor,
@@ -61,7 +44,9 @@ def attention_by_distance(
     distances: Tensor,  # [B, T, K]: from each query to each key, or -1 if it is not visible
     dropout: float,
 ) -> Tensor:
-    by_distance = ((q + v_bias[:, None]) * q.size(-1) ** -0.5) @ r.flip(1).mT
-    index = distances[:, None].expand(-1, q.size(1), -1, -1)
-    bias = by_distance.gather(-1, index.clamp(min=0)).masked_fill(index < 0, -torch.inf)
+    """For keys in any order. A distance beyond `r` takes the term of its furthest."""
+    by_distance = ((q + v_bias[:, None]) * q.size(-1) ** -0.5) @ r.mT
+    row = (r.size(1) - 1 - distances).clamp_(0, r.size(1) - 1)
+    bias = by_distance.gather(-1, row[:, None].expand(-1, q.size(1), -1, -1))
+    bias = bias.masked_fill(distances[:, None] < 0, -torch.inf)
     return F.scaled_dot_product_attention((q + u[:, None]).to(k.dtype), k, v, bias, dropout)

@@ -17,11 +17,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from txl_dist.checkpoint.run_dir import RunDir
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config, build_config
-from txl_dist.train.run_dir import RunDir
-from txl_dist.train.setup import Components, set_up_run
-from txl_dist.train.trainer import StepFlags, Trainer
+from txl_dist.train.build import build_state, build_trainer
+from txl_dist.train.place import place_run
+from txl_dist.train.replay import StepResult
+from txl_dist.train.resolve import Components, resolve_run
+from txl_dist.train.trainer import Trainer
 
 # With next to no arithmetic, these layers cost a CPU about what their launches cost a GPU's host.
 THIN_STEP = [
@@ -139,13 +142,14 @@ def host_costs(config: Config, group: Group, rounds: int) -> list[dict[str, Any]
     with tempfile.TemporaryDirectory() as folder, ExitStack() as counting, suppress(_Measured):
         run_dir = RunDir(Path(folder))
         counting.enter_context(run_dir.claimed())
-        setup = set_up_run(_without_pauses(config, folder, rounds), group, Components())
-        trainer = Trainer(setup, setup.create_state(group), group, run_dir)
+        run = resolve_run(_without_pauses(config, folder, rounds), Components(), group)
+        placed = place_run(run, group)
+        trainer = build_trainer(run, placed, build_state(run, placed, group), run_dir)
         _watch(trainer, phases)
-        train_step = trainer.train_step
+        log_if_due = trainer.log_if_due
 
-        def measured_step(flags: StepFlags) -> None:
-            train_step(flags)
+        def measured(result: StepResult) -> None:
+            log_if_due(result)
             if trainer.state.step % steps:
                 return
             times.append(phases.take_seconds())
@@ -154,7 +158,7 @@ def host_costs(config: Config, group: Group, rounds: int) -> list[dict[str, Any]
             elif len(times) == 2 + rounds:
                 raise _Measured
 
-        trainer.train_step = measured_step  # type: ignore[method-assign]
+        trainer.log_if_due = measured  # type: ignore[method-assign]
         trainer.run()
 
     timed = times[1 : 1 + rounds]
@@ -183,12 +187,9 @@ def _without_pauses(config: Config, folder: str, rounds: int) -> Config:
 
 def _watch(trainer: Trainer, phases: Phases) -> None:
     engine = trainer.state.engine
-    phases.watch(trainer.batches, "batch", "data")
-    phases.watch(trainer, "start_vote", "vote")
-    phases.watch(trainer, "sync_flags", "vote")
+    phases.watch(trainer.coordinator.batches, "batch", "data")
+    phases.watch(trainer, "decide", "vote")
     phases.watch(engine.module, "forward", "forward")
     phases.watch(engine, "accumulate", "backward")  # what remains of it beside the forward pass
     phases.watch(engine, "step", "update")
-    phases.watch(trainer, "check_health", "log")
-    phases.watch(trainer.state.train_step, "mean_over_lanes", "log")
-    phases.watch(trainer.logger, "training", "log")
+    phases.watch(trainer, "log_if_due", "log")

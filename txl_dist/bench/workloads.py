@@ -19,7 +19,7 @@ from txl_dist.model.regularisers import DropoutSeeds
 from txl_dist.train.engines import create_engine
 from txl_dist.train.engines.base import EngineSetup
 from txl_dist.train.engines.flat import FlatModel
-from txl_dist.train.setup import should_compile, should_use_cuda_graphs, training_attention
+from txl_dist.train.place import should_compile, should_use_cuda_graphs, training_attention
 from txl_dist.train.step import TrainStep
 from txl_dist.train.task import Task
 

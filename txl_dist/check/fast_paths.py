@@ -88,19 +88,24 @@ def check_inference(config: Config, device: torch.device) -> Finding:
     train = config.train
     torch.manual_seed(0)
     model = TransformerXL(config.model.using("plain"), compress=config.compress).to(device).eval()
+    _randomise(model)
     ids = random_tokens(config, 1, 2 * train.tgt_len)
     memory = model.empty_memory(1, train.mem_len)
     with torch.no_grad():
         for segment in ids.chunk(2, dim=1):
             plain, memory = model.forward_hidden(segment, memory)
     settings = EvalConfig(tgt_len=train.tgt_len, mem_len=train.mem_len, cmem_len=memory.cmem_len)
-    cached = open_stream(model, settings, 1).read(ids)[:, train.tgt_len :]
+    stream = open_stream(model, settings, 1)
+    # In other pieces than the segments, so that a row's place in a call cannot matter.
+    pieces = ids.tensor_split([1, train.tgt_len + 1], dim=1)
+    cached = torch.cat([stream.read(own) for own in pieces if own.numel()], 1)[:, train.tgt_len :]
     return Finding("matches the forward pass", _compare("output", cached, plain, "fp32"))
 
 
 def _train(config: Config, group: Group) -> _Trained:
     torch.manual_seed(0)
     model, setup = trainable(config, group)
+    _randomise(model)
     engine = create_engine(model, setup)
     lanes = range(group.rank, group.rank + 1)
     whole = build_config(config.flat() | {"train.batch_size": group.world_size})
@@ -117,6 +122,15 @@ def _train(config: Config, group: Group) -> _Trained:
     how = setup.describe(model.config.attention)
     memory = train_step.memories[lanes].rows
     return _Trained(how, {"memory": memory, "loss": losses, "gradient norm": norms})
+
+
+@torch.no_grad()
+def _randomise(model: TransformerXL) -> None:
+    """Weights with which every part of a layer shows in its output. Zeros would hide it."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in [*model.layers.parameters(), *model.parameters(recurse=False)]:
+        size = weight.size(-1) ** -0.5 if weight.ndim == 2 else 0.1
+        weight.add_((size * torch.randn(weight.shape, generator=generator)).to(weight))
 
 
 def _compare(name: str, fast: Tensor, plain: Tensor, precision: str) -> str | None:

@@ -14,10 +14,10 @@ import torch.distributed as dist
 
 from txl_dist import files
 from txl_dist.check.findings import Finding
+from txl_dist.checkpoint.run_lock import try_lock
 from txl_dist.cluster.group import Group
 from txl_dist.errors import TxlError, UserError
 from txl_dist.model.ops import DTYPES
-from txl_dist.train.run_lock import try_lock
 
 TIMED_CALLS = 5
 FILE_BYTES = 1 << 24

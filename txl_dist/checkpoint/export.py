@@ -56,7 +56,7 @@ def export(models: Sequence[SavedModel], out: Path, overwrite: bool = False) -> 
     """Writes the mean of the models' weights, with the first one's config."""
     first = models[0]
     weights = mean_weights(models)
-    versions = first.manifest.get("code")
+    versions = first.manifest["code"]
     more = (versions, first.token_ranks(), first.corpus_fingerprint)
     write_model(out, first.config, first.tokenizer, weights, overwrite, *more)
 

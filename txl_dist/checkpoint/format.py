@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,7 +21,6 @@ from txl_dist.data.tokenizers import VOCAB_FILE, Tokenizer, load_tokenizer
 from txl_dist.errors import DamagedError, RunError
 from txl_dist.model import Memory
 
-MODEL = files.Format("txl_dist model", version=3)
 CONFIG_FILE = "config.yaml"
 UNRECORDED = "unrecorded"  # the corpus fingerprint of an export before version 3
 # Kinds of tensors. The optimizer adds its own, such as "exp_avg".
@@ -31,6 +30,28 @@ MEMORY = "memory"
 ORDER = "order"  # of the vocabulary by frequency
 OPTIMIZER = "optimizer"  # the state of an update that is not elementwise
 FILE_BYTES = 1 << 28  # about the size of a file
+
+
+def migrate(manifest: dict[str, Any], folder: Path) -> None:
+    """Adds the keys that a manifest lacks, because it is older or had no use for them."""
+    manifest.setdefault("code", {})
+    manifest.setdefault("corpus_fingerprint", UNRECORDED if manifest["version"] < 3 else None)
+    if training := manifest["training"]:
+        absent: dict[str, Any] = {
+            "world_size": None,
+            "tail_rows": None,
+            "rewind": None,
+            "text_skipped": 0,
+        }
+        absent |= {"components": {}, "loss_history": {}}
+        manifest["training"] = training = absent | training
+        if training.get("valid_settings") is None:  # version 1 has them only in its config
+            training["valid_settings"] = (
+                SavedModel(folder, manifest).config.resolved_eval().scoring()
+            )
+
+
+MODEL = files.Format("txl_dist model", version=3, migrate=migrate)
 
 
 def write_tensors(
@@ -131,6 +152,13 @@ def _open(path: Path) -> Iterator[Any]:
         raise DamagedError(f"{path} is damaged: {error}.") from None
 
 
+class OptimizerLayout(NamedTuple):
+    """How a checkpoint holds the optimizer's state."""
+
+    kinds: list[str]  # of elementwise state, such as "exp_avg"
+    whole: set[str]  # the parameters whose state is under `OPTIMIZER` instead
+
+
 @dataclass(frozen=True)
 class SavedModel:
     """A checkpoint or an exported model. Call `verify` before trusting its tensors."""
@@ -151,14 +179,7 @@ class SavedModel:
     @property
     def corpus_fingerprint(self) -> str | None:
         """That of the corpus or the mixture that it was trained on; None if not by `txl train`."""
-        default = UNRECORDED if self.manifest["version"] < 3 else None
-        return (self.training or self.manifest).get("corpus_fingerprint", default)
-
-    @property
-    def valid_settings(self) -> dict[str, Any]:
-        """The `eval` keys behind its validation loss. Version 1 has them only in its config."""
-        recorded = self.training.get("valid_settings")
-        return self.config.resolved_eval().scoring() if recorded is None else recorded
+        return (self.training or self.manifest)["corpus_fingerprint"]
 
     @cached_property
     def config(self) -> Config:
@@ -179,7 +200,7 @@ class SavedModel:
         """Imports trusted code, and warns if its package has changed since this was saved."""
         plugins.resolve(key, name)
         now = plugins.package_version(name)
-        if (then := self.manifest.get("code", {}).get(name, now)) != now:
+        if (then := self.manifest["code"].get(name, now)) != now:
             log.warning(
                 f"{self.folder} was saved with version {then} of {name}, and this is {now}."
             )
@@ -203,6 +224,15 @@ class SavedModel:
             names = [name for name in self.manifest["files"] if name.startswith(f"{kind}-")]
             self._tensors[kind] = _Tensors([self.folder / name for name in names])
         return self._tensors[kind]
+
+    def optimizer_layout(self) -> OptimizerLayout:
+        stored = {
+            name.rsplit("-", 2)[0]
+            for name in self.manifest["files"]
+            if name.endswith(".safetensors")
+        }
+        whole = {name.rpartition("/")[0] for name in self.tensors(OPTIMIZER)}
+        return OptimizerLayout(sorted(stored - {WEIGHTS, AVERAGE, MEMORY, ORDER, OPTIMIZER}), whole)
 
     def memory(self, lanes: range) -> Memory:
         stored = self.tensors(MEMORY)

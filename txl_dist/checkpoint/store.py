@@ -42,7 +42,7 @@ class CheckpointStore:
         record = RunRecord.read(self.folder.parent)
         has_blown_up = False
         with suppress(DamagedError, IndexError):  # it was stopped before it could be judged
-            history = SavedModel.at(found[0]).training.get("loss_history", {})
+            history = SavedModel.at(found[0]).training["loss_history"]
             has_blown_up = bool(history.get("blown_up_at")) and record.last_good is not None
         if not (found and (record.diverged or has_blown_up)):
             return found
@@ -93,7 +93,9 @@ class CheckpointStore:
         for folder in self.newest_first():
             with suppress(DamagedError):
                 if _valid_loss(saved := SavedModel.at(folder)) is not None:
-                    key = files.json_digest([saved.valid_settings, saved.corpus_fingerprint])
+                    key = files.json_digest(
+                        [saved.training["valid_settings"], saved.corpus_fingerprint]
+                    )
                     alike.setdefault(key, []).append(saved)
         return alike
 

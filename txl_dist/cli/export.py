@@ -2,9 +2,9 @@
 
 import argparse
 
-from txl_dist import console, files
-from txl_dist.cli.arguments import add_out, add_trust_code, whole_number
-from txl_dist.errors import UserError
+import txl_dist
+from txl_dist import console
+from txl_dist.cli.arguments import add_out, add_trust_code, given, whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,26 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from txl_dist.checkpoint.store import CheckpointStore, open_model
-
-    if args.format == "hf":
-        from txl_dist.hf.export import export
-    else:
-        from txl_dist.checkpoint.export import export
-
-    paths = args.models
-    if args.average:
-        paths = []
-        for folder in args.models:
-            found = CheckpointStore(files.user_path(folder)).not_diverged()
-            if len(found) < args.average:
-                raise UserError(
-                    f"{folder} has {len(found)} checkpoint(s), not {args.average}. "
-                    "checkpoint.keep decides how many a run keeps."
-                )
-            paths += found[: args.average]
-    models = [open_model(path, best=args.best) for path in paths]
-    for model in models:
-        model.import_layer(args.trust_code)
-    export(models, args.out, args.overwrite)
-    console.result(f"{args.out}: from {', '.join(str(model.folder) for model in models)}")
+    options = given(args)
+    folders = txl_dist.export(*options.pop("models"), **options)
+    console.result(f"{args.out}: from {', '.join(map(str, folders))}")

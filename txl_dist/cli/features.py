@@ -3,12 +3,14 @@
 import argparse
 
 from txl_dist import console, files
+from txl_dist.api.reading import TextChoice
 from txl_dist.cli.arguments import (
+    TEXT,
     add_model,
     add_text,
     check_out_file,
+    given,
     open_language_model,
-    open_text,
     whole_number,
 )
 from txl_dist.errors import UserError
@@ -26,9 +28,9 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"--out must end in .npy, and {args.out} does not.")
     check_out_file(args.out, args.text)
 
-    from txl_dist.cluster.group import Group
+    from txl_dist.api.texts import open_text
 
-    model = open_language_model(args.model, args.overrides, Group(), args)
-    text, _ = open_text(args, model, args.model)
+    model = open_language_model(args.model, args.overrides, args)
+    text, _ = open_text(model, TextChoice(**given(args, *TEXT)))
     tokens, width = model.features(text, args.layer, args.out).shape
     console.result(f"{args.out}: {tokens:,} vectors of width {width:,}")

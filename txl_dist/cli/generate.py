@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from txl_dist import console, files
+from txl_dist.api.reading import Reading
 from txl_dist.cli.arguments import (
+    READING,
     add_model,
     add_reading,
     check_out_file,
+    given,
     open_language_model,
     print_json,
-    read_tokens,
-    reading_options,
     whole_number,
 )
 from txl_dist.console import log
@@ -67,11 +68,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from txl_dist.cluster.group import Group
     from txl_dist.inference.generate import Sampling
     from txl_dist.inference.language_model import default_top_k
 
-    model = open_language_model(args.model, args.overrides, Group(), args)
+    model = open_language_model(args.model, args.overrides, args)
     tokenizer = model.tokenizer
     top_k = default_top_k(tokenizer) if args.top_k is None else args.top_k
     sampling = Sampling(top_k, args.top_p, 0 if args.greedy else args.temperature, args.seed)
@@ -105,23 +105,25 @@ def _prompt(args: argparse.Namespace, model: "LanguageModel") -> "np.ndarray":
     """The ids of the part of the prompt that the model can reach."""
     import numpy as np
 
+    from txl_dist.api.texts import read_tokens
+
     tokenizer = model.tokenizer
+    reading = Reading(**given(args, *READING))
+    encoding = reading.for_sources()["encoding"]
     prompt: Input = os.fsencode(args.prompt)
     text = b""
     if args.prompt_file is not None:
         path = Path(args.prompt_file)
         is_blank = tokenizer.content == "text" and path.is_file() and not path.stat().st_size
-        prompt = b"" if is_blank else read_tokens(args.prompt_file, args, model)
+        prompt = b"" if is_blank else read_tokens(args.prompt_file, reading, model)
     elif args.prompt and tokenizer.content != "text":
         raise UserError(f"This model reads {tokenizer.content}. Give its prompt as --prompt-file.")
     elif tokenizer.kind != "byte":
-        text = "".join(
-            files.decode([os.fsencode(args.prompt)], "The prompt", args.encoding)
-        ).encode()
+        text = "".join(files.decode([os.fsencode(args.prompt)], "The prompt", encoding)).encode()
         prompt = text
     ids = model.prompt_ids(prompt)
     if unknown := ids.count(tokenizer.unknown):  # type: ignore[arg-type]
-        text = text or _last_text(args, model)
+        text = text or _last_text(args.prompt_file, reading, model)
         names = ", ".join(map(repr, tokenizer.unknown_in(text)[:9]))
         log.warning(
             f"{unknown:,} of the prompt's tokens are not in the vocabulary. {names}".strip()
@@ -129,14 +131,14 @@ def _prompt(args: argparse.Namespace, model: "LanguageModel") -> "np.ndarray":
     return np.array(ids)
 
 
-def _last_text(args: argparse.Namespace, model: "LanguageModel") -> bytes:
+def _last_text(file: str | None, reading: Reading, model: "LanguageModel") -> bytes:
     """The end of the prompt's file, if there is one and it is no pipe."""
     from txl_dist.data.prepare.tokenize import pieces_of, sources_of
 
-    path = Path(args.prompt_file or "")
+    path = Path(file or "")
     if not (path.is_file() and path.stat().st_size):
         return b""
-    sources = sources_of(args.prompt_file, model.tokenizer, **reading_options(args))
+    sources = sources_of(path, model.tokenizer, **reading.for_sources())
     return b"".join(deque(chain.from_iterable(pieces_of(sources, model.tokenizer)), 2))
 
 

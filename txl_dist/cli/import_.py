@@ -6,8 +6,9 @@ No code in the file is run. The result's default evaluation gives the source's o
 import argparse
 from pathlib import Path
 
+import txl_dist
 from txl_dist import console
-from txl_dist.cli.arguments import add_out
+from txl_dist.cli.arguments import add_out, given
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from txl_dist.checkpoint.importers import import_model
     from txl_dist.model.counts import count_parameters
 
-    source, config = import_model(args.path, args.out, args.vocab, args.overrides, args.overwrite)
+    source, config = txl_dist.import_model(
+        args.path, *args.overrides, **given(args, "out", "vocab", "overwrite")
+    )
     console.result(f"{args.out}: {count_parameters(config):,} parameters, from {source}")

@@ -38,10 +38,9 @@ def run(args: argparse.Namespace, rest: list[str]) -> None:
     with needing_extra("lm-eval"):
         from lm_eval.__main__ import cli_evaluate
         from lm_eval.api.registry import register_model
-    from txl_dist.cluster.group import Group
     from txl_dist.harness import TxlLM
 
-    model = open_language_model(args.model, overrides, Group(), args)
+    model = open_language_model(args.model, overrides, args)
 
     @register_model("txl")
     class Opened(TxlLM):

@@ -3,10 +3,9 @@
 import argparse
 from typing import Any
 
-from txl_dist import console, files
-from txl_dist.cli.arguments import add_config, print_json, split_config, whole_number
-from txl_dist.config import Config, build_config, load_config, override
-from txl_dist.errors import UserError
+import txl_dist
+from txl_dist import console
+from txl_dist.cli.arguments import add_config, given, print_json, split_config, whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,22 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(*split_config(args.settings), args.trust_code)
-    for name in ("gpu_memory", "tflops", "bandwidth", "price"):
-        value = getattr(args, name)
-        if value is not None and not 1e-6 <= value <= 1e9:
-            raise UserError(f"--{name.replace('_', '-')} must be from 1e-6 to 1e9, not {value}.")
-
-    from txl_dist.planning.memory import Placement
-    from txl_dist.planning.report import plan
-    from txl_dist.planning.timing import Hardware
-
-    config = _as_it_would_train(config, args.trust_code)
-    precision: str = config.engine.precision
-    if precision == "auto":
-        precision = "fp32" if args.cpu else "bf16"
-    hardware = Hardware(args.tflops, args.bandwidth, args.gpu_memory * 2**30)
-    found = plan(config, Placement(args.gpus, precision, not args.cpu), hardware, args.price)
+    config, overrides = split_config(args.settings)
+    options = given(args, "gpus", "gpu_memory", "tflops", "bandwidth", "price", "cpu", "trust_code")
+    found = txl_dist.plan(config, *overrides, **options)
     if args.json:
         print_json(found)
     else:
@@ -76,26 +62,3 @@ def _show(found: dict[str, Any], args: argparse.Namespace) -> None:
     console.table(title, rows)
     for warning in found["warnings"]:
         console.result(f"Warning: {warning}")
-
-
-def _as_it_would_train(config: Config, trust_code: bool) -> Config:
-    """The config with `run.init_from`'s shape, and the data's vocabulary if the data is here."""
-    from txl_dist.checkpoint.store import open_model
-    from txl_dist.data.corpus import CORPUS
-    from txl_dist.data.locate import BUILTIN, open_data
-    from txl_dist.train.checkpointing.compatibility import with_shape_of
-
-    if config.run.init_from:
-        initial = open_model(config.run.init_from)
-        if "layer" not in config.model.model_fields_set:
-            initial.import_layer(trust_code)
-        return build_config(with_shape_of(initial, config))
-    is_here = any(CORPUS.holds(files.user_path(path)) for path in config.data.paths)
-    if config.model.vocab_size and not is_here:
-        return config
-    try:
-        is_builtin = config.data.paths == [BUILTIN]
-        size = 256 if is_builtin else len(open_data(config.data, config.train.batch_size).tokenizer)
-    except UserError as error:
-        raise UserError(f"{error} Or, to plan without data, set model.vocab_size.") from None
-    return override(config, [f"model.vocab_size={size}"])

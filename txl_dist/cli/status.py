@@ -4,6 +4,7 @@ import argparse
 from datetime import timedelta
 from typing import Any
 
+import txl_dist
 from txl_dist import console, files
 from txl_dist.cli.arguments import print_json
 
@@ -16,9 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from txl_dist.train.status import status_of
-
-    runs = status_of(args.runs)
+    runs = txl_dist.status(*args.runs)
     if args.json:
         print_json(runs)
     else:

@@ -58,24 +58,16 @@ def run(args: argparse.Namespace) -> int:
         import torch._dynamo  # noqa: F401 (torch's optimizers would import it later)
 
         from txl_dist.train import run as training
-        from txl_dist.train.setup import Components, set_up_run
+        from txl_dist.train.resolve import Components
 
     components = Components(deepspeed_extras=request.deepspeed_config, trust_code=args.trust_code)
     with ranks(config.run.timeout_s) as group:
         if args.dry_run:
-            console.result(to_yaml(set_up_run(config, group, components).config), end="")
+            console.result(to_yaml(training.dry_run(config, group, components)), end="")
             return 0
-        (folder, step, finished, valid_loss), trainer = training.run(request, group, components)
-        if not finished:
+        result, summary = training.run(request, group, components)
+        if not result.finished:
             return EXIT_STOPPED
-        done = f"{step:,} of {config.train.steps:,} steps"
-        if step > trainer.setup.first_step:
-            console.result(f"Trained {done}, in {folder}")
-        else:
-            key = "train.steps" if step == config.train.steps else "train.stop_at"
-            console.result(f"Trained nothing: {folder} already has {done}. To go on, raise {key}.")
-        if valid_loss is not None:
-            loss = trainer.logger.describe_validation()
-            console.result(f"Validation: {loss}{trainer.setup.corpus.caveat}")
-        console.result(f"To see the curves: tensorboard --logdir {shlex.quote(str(folder))}")
+        console.result(summary)
+        console.result(f"To see the curves: tensorboard --logdir {shlex.quote(str(result.folder))}")
         return 0

@@ -3,7 +3,8 @@
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,36 +16,16 @@ from txl_dist import console, files
 from txl_dist.cluster.busy_cores import sharing_busy_cores
 from txl_dist.cluster.heartbeat import Heartbeat
 from txl_dist.cluster.rank_info import RankInfo, node_name
-from txl_dist.cluster.rendezvous import choose_device, share_cores, start_process_group
+from txl_dist.cluster.rendezvous import (
+    HOST_TIMEOUT,
+    choose_device,
+    share_cores,
+    start_process_group,
+)
 from txl_dist.console import log
 from txl_dist.errors import TxlError, UserError, explain_os_error
 
 T = TypeVar("T")
-
-
-class Vote:
-    """Finds the largest of each rank's `values`, in the background. `Group.vote` makes one."""
-
-    def __init__(self, group: "Group", count: int) -> None:
-        self.values = [0] * count
-        self._group = group
-
-    def start(self, problem: TxlError | None) -> None:
-        self._problem = problem
-        self._sent = torch.tensor([problem is not None, *self.values], dtype=torch.long)
-        self._work = None
-        if self._group.world_size > 1:
-            hosts = self._group._hosts
-            self._work = dist.all_reduce(self._sent, dist.ReduceOp.MAX, hosts, async_op=True)
-
-    def largest(self) -> list[int]:
-        """Waits for the result, and raises any rank's error."""
-        if self._work is not None:
-            self._work.wait()
-        failed, *values = self._sent.tolist()
-        if failed and (problem := self._group.first(self._problem)):
-            raise problem
-        return values
 
 
 class Group:
@@ -79,28 +60,41 @@ class Group:
         """The value of the first rank that has one, on every rank."""
         return next((found for found in self.gather(value) if found is not None), None)
 
+    def fork(self) -> "Group":
+        """The same ranks in a process group of their own, for the collectives of another thread."""
+        forked = copy(self)
+        if self.world_size > 1:
+            forked._hosts = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
+        return forked
+
     @contextmanager
-    def vote(self, count: int) -> Iterator[Vote]:
-        """A block that fills in a vote's values. An error in it waits for `Vote.largest`."""
-        vote = Vote(self, count)
+    def largest(self, count: int) -> Iterator[list[int]]:
+        """A block that fills in a list of integers. After it, each is the largest of any rank's.
+
+        As in `sync_errors`, any rank's error in the block is raised on every rank.
+        """
+        values = [0] * count
         problem = None
         try:
-            yield vote
+            yield values
         except TxlError as error:
             problem = error
         except OSError as error:
             problem = explain_os_error(error)
-        vote.start(problem)
+        has_failed = problem is not None
+        if self.world_size > 1:
+            sent = torch.tensor([has_failed, *values], dtype=torch.long)
+            dist.all_reduce(sent, dist.ReduceOp.MAX, self._hosts)
+            has_failed, *values[:] = sent.tolist()
+        if has_failed and (problem := self.first(problem)):
+            raise problem
 
-    @contextmanager
-    def sync_errors(self) -> Iterator[None]:
+    def sync_errors(self) -> AbstractContextManager[object]:
         """A block in which any rank's error is raised on every rank, so that none is left waiting.
 
         A rank that fails skips the rest of the block, so the block must hold no collective.
         """
-        with self.vote(0) as vote:
-            yield
-        vote.largest()
+        return self.largest(0)
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0, and gives every rank its result or its error."""

@@ -79,7 +79,11 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
-    """A model's shape and regularisation: the `model` keys of docs/config.md."""
+    """A model's shape and regularisation: the `model` keys of docs/config.md.
+
+    Example:
+        >>> ModelConfig(vocab_size=256, n_layer=4, d_model=128, n_head=4, d_head=32, d_inner=512)
+    """
 
     n_layer: PositiveInt = 12
     """Number of layers."""
@@ -174,10 +178,6 @@ class ModelConfig(Section):
     def using(self, attention: str) -> Self:
         return self.model_copy(update={"attention": attention})
 
-    @property
-    def has_dropout(self) -> bool:
-        return any((self.dropout, self.dropatt, self.dropword, self.dropout_in, self.dropout_out))
-
     def shape(self) -> dict[str, Any]:
         """The keys that give weights their meaning, and so cannot change once they exist."""
         keys = {"n_layer", "d_model", "n_head", "d_head", "d_inner", "pre_lnorm", "untie_r"}
@@ -217,7 +217,11 @@ class ModelConfig(Section):
 
 
 class CompressConfig(Section):
-    """Compressive memory: the `compress` keys of docs/config.md."""
+    """Compressive memory: the `compress` keys of docs/config.md.
+
+    Example:
+        >>> CompressConfig(cmem_len=64, rate=4, function="mean")
+    """
 
     cmem_len: NonNegativeInt = 0
     """Rows of compressed memory that each layer keeps; 0 is a plain Transformer-XL."""
@@ -339,7 +343,8 @@ class EngineConfig(Section):
     """The type in which ranks sum gradients. `auto` is `precision`, but fp32 with FairScale."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What stays in host memory: the optimizer (stages 1 to 3), or the weights too (stage 3)."""
-
+    fast_update: bool | Literal["auto"] = "auto"
+    """At ZeRO 1 and 2, reduce and check gradients on the device. False is DeepSpeed as it ships."""
     compile: bool | Literal["auto"] = "auto"
     """Compile the layers. `auto`: on a GPU, with DeepSpeed below stage 3, unless deterministic."""
     cuda_graphs: bool | Literal["auto"] = "auto"
@@ -352,7 +357,11 @@ class EngineConfig(Section):
 
     @property
     def can_use_cuda_graphs(self) -> bool:
-        return self.can_compile and self.offload == "none"
+        return self.can_compile and self.offload == "none" and self.fast_update is not False
+
+    @property
+    def can_update_fast(self) -> bool:
+        return self.name == "deepspeed" and self.zero_stage in (1, 2) and self.offload == "none"
 
     def reduces_in(self, precision: str) -> str:
         """What `reduce_dtype` means in a run of this precision."""
@@ -374,8 +383,18 @@ class EngineConfig(Section):
             raise ValueError("engine.compile=true needs DeepSpeed, at engine.zero_stage 0 to 2.")
         if self.cuda_graphs is True and not self.can_use_cuda_graphs:
             raise ValueError(
-                "engine.cuda_graphs=true needs DeepSpeed, at engine.zero_stage 0 to 2, and "
+                "engine.cuda_graphs=true needs DeepSpeed, at engine.zero_stage 0 to 2, with "
+                "engine.offload=none and without engine.fast_update=false."
+            )
+        if self.fast_update is True and not self.can_update_fast:
+            raise ValueError(
+                "engine.fast_update=true needs DeepSpeed, at engine.zero_stage 1 or 2, and "
                 "engine.offload=none."
+            )
+        if self.fast_update is False and (self.name != "deepspeed" or self.zero_stage == 0):
+            raise ValueError(
+                "engine.fast_update=false needs DeepSpeed, at engine.zero_stage 1 to 3. Its own "
+                "update at stage 0 would write non-finite gradients into the weights."
             )
         lowest_stage = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
         if self.zero_stage < lowest_stage:
@@ -467,7 +486,11 @@ class LogConfig(Section):
 
 
 class Config(Section):
-    """All settings of a run, by section. docs/config.md lists the keys."""
+    """All settings of a run, by section. docs/config.md lists the keys.
+
+    Example:
+        >>> Config(model={"n_layer": 4}, data={"path": "data/readme"}).train.steps
+    """
 
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()

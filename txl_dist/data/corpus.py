@@ -17,13 +17,23 @@ from txl_dist.data.shards import Chunk, open_shard
 from txl_dist.data.tokenizers import VOCAB_FILE, Tokenizer, load_tokenizer
 from txl_dist.errors import DamagedError, UserError, did_you_mean
 
-CORPUS = files.Format("txl_dist corpus", version=3)
 SPLITS = ("train", "valid", "test")
 OPEN_SHARDS = 512  # each holds a file descriptor, and the usual limit is 1,024
 
+UNRECORDED = "unrecorded"  # a split's `byte_share` before version 3
 LEAVES_TEXT_OUT = "the tokens leave out some of the text, such as its spacing or letter case"
 
 _Stamp = tuple[int, ...]
+
+
+def migrate(manifest: dict[str, Any], folder: Path) -> None:
+    """Adds the keys that a manifest lacks, because it is older or had no use for them."""
+    for split in manifest["splits"].values():
+        for key, absent in {"unknown": 0, "separator_tokens": 0, "byte_share": UNRECORDED}.items():
+            split.setdefault(key, absent)
+
+
+CORPUS = files.Format("txl_dist corpus", version=3, migrate=migrate)
 
 
 class MissingCorpusError(UserError):
@@ -87,12 +97,13 @@ class Split(Tokens):
         self._corpus = corpus
         self._length: int = description["tokens"]
         self._shards: list[str] = description["shards"]
-        self.separator_share = description.get("separator_tokens", 0) / (self._length - 1)
-        self.byte_share = description.get("byte_share") or 1.0
-        if "byte_share" not in description:
+        self.separator_share = description["separator_tokens"] / (self._length - 1)
+        if description["byte_share"] == UNRECORDED:
             self.no_bpb = "the corpus does not record how many bytes this split's text has"
         elif description["byte_share"] is None:
             self.no_bpb = LEAVES_TEXT_OUT
+        else:
+            self.byte_share = description["byte_share"] or 1.0
 
     def __len__(self) -> int:
         return self._length
@@ -117,7 +128,16 @@ class Split(Tokens):
 
 
 class Corpus:
-    """A prepared corpus: the folder that `txl prepare` makes, with its splits and tokenizer."""
+    """A prepared corpus: the folder that `txl prepare` makes, with its splits and tokenizer.
+
+    Args:
+        folder: Where it is.
+
+    Example:
+        >>> corpus = Corpus("data/readme")
+        >>> ids = corpus.split("train").read(offset=0, count=100)
+        >>> text = corpus.tokenizer.decode(ids.tolist())
+    """
 
     def __init__(self, folder: str | Path) -> None:
         self.location, self.manifest = self._find(folder)
@@ -157,7 +177,8 @@ class Corpus:
             fix = fix if name in SPLITS else did_you_mean(name, SPLITS)
             raise UserError(f"{self.location} has no {name} split. {fix}")
         description = self.manifest["splits"][name]
-        if name != "train" and "byte_share" not in description and self._spells_only_its_text(name):
+        is_unrecorded = description["byte_share"] == UNRECORDED
+        if name != "train" and is_unrecorded and self._spells_only_its_text(name):
             description["byte_share"] = 1.0
         return Split(self, description)
 

@@ -26,7 +26,17 @@ def derive_seed(*parts: object) -> int:
 
 @dataclass(frozen=True)
 class Lanes:
-    """The positions of `count` contiguous streams in a text of `tokens`, for any step."""
+    """The positions of `count` contiguous streams in a text of `tokens`, for any step.
+
+    Args:
+        tokens: The text's length.
+        count: The number of lanes, which is the batch size.
+        tgt_len: The tokens that a lane reads in each step.
+
+    Example:
+        >>> Lanes(tokens=12, count=3, tgt_len=2).offset(lane=1, steps_done=1)
+        6
+    """
 
     tokens: int
     count: int

@@ -11,10 +11,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from txl_dist.config import Config, build_config
 from txl_dist.errors import UserError
-from txl_dist.hf.learning import LearningStream
-from txl_dist.inference.streams import open_padded
-from txl_dist.inference.streams.cached import CachedStream
-from txl_dist.inference.streams.separate import SeparateStreams
+from txl_dist.inference.streams import PaddedStream, open_padded
 from txl_dist.model import TransformerXL
 
 IGNORED = -100  # a label
@@ -49,8 +46,8 @@ def check_supported(config: Config) -> None:
 class TxlCache:
     """The memory of a batch. A call continues it in place."""
 
-    stream: CachedStream | SeparateStreams | LearningStream
-    lanes: int
+    stream: PaddedStream
+    training: bool
     length: int = 0
     has_ended: bool = False  # some row was padded on the right
     is_compileable = False
@@ -60,7 +57,6 @@ class TxlCache:
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.stream.select(beam_idx.cpu())
-        self.lanes = len(beam_idx)
 
 
 @dataclass
@@ -130,10 +126,9 @@ class TxlForCausalLM(PreTrainedModel, GenerationMixin):
         _check_positions("position_ids", position_ids, mask[:, -ids.size(1) :], cache)
         _check_positions("cache_position", cache_position, mask[:, -ids.size(1) :], cache)
         if cache is None:
-            open_stream = LearningStream if self.training else open_padded
-            stream = open_stream(self.model, self.settings, mask.argmax(1).tolist())
-            cache = TxlCache(stream, len(ids))
-        h = cache.stream.read(ids).clone()  # out of inference mode
+            stream = open_padded(self.model, self.settings, mask.argmax(1).tolist())
+            cache = TxlCache(stream, self.training)
+        h = self.model.output_dropout(cache.stream.read(ids).clone())  # out of inference mode
         cache.length += ids.size(1)
         cache.has_ended = not mask[:, -1].all()
 
@@ -167,10 +162,10 @@ class TxlForCausalLM(PreTrainedModel, GenerationMixin):
                 f"cache or past_key_values is a {type(cache).__name__}. Give the one that this "
                 "model returned, or None."
             )
-        if isinstance(cache.stream, LearningStream) != self.training:
+        if cache.training != self.training:
             raise UserError("A cache cannot pass between train() and eval(). Start with None.")
-        if cache.lanes != lanes:
-            raise UserError(f"The cache has {cache.lanes} rows, but input_ids has {lanes}.")
+        if cache.stream.lanes != lanes:
+            raise UserError(f"The cache has {cache.stream.lanes} rows, but input_ids has {lanes}.")
         if cache.has_ended:
             raise UserError("The cache ends in padding. To continue rows, pad them on the left.")
 

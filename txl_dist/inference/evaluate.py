@@ -43,7 +43,12 @@ def in_metric(nats: float, metric: str) -> float:
 
 @dataclass(frozen=True)
 class Score:
-    """A text's score: `tokens`, mean `loss` in nats, `bits_per_token`, `bpc`, `bpb` and `ppl`."""
+    """A text's score: `tokens`, mean `loss` in nats, `bits_per_token`, `bpc`, `bpb` and `ppl`.
+
+    Example:
+        >>> score = load("runs/demo").score("import os")
+        >>> print(score.tokens, score.loss, score.bpb)
+    """
 
     tokens: int
     nats: float  # in all

@@ -20,12 +20,22 @@ from txl_dist.model import TransformerXL
 
 @dataclass(frozen=True)
 class Sampling:
-    """How `generate` draws a token. Temperature applies first, then top-k, then top-p."""
+    """How `generate` draws a token. Temperature applies first, then top-k, then top-p.
 
-    top_k: int = 40  # 0 keeps every token
+    Args:
+        top_k: Only so many of the likeliest tokens can be drawn. 0 keeps them all.
+        top_p: Only the likeliest tokens that together have this probability can be drawn.
+        temperature: Divides the log-probabilities. 0 always takes the likeliest token.
+        seed: By default, each call draws a new one.
+
+    Example:
+        >>> load("runs/demo").generate("class ", 20, Sampling(top_p=0.9, seed=1))
+    """
+
+    top_k: int = 40
     top_p: float = 1.0
-    temperature: float = 1.0  # 0 is greedy
-    seed: int | None = None  # None draws a new one
+    temperature: float = 1.0
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         if self.top_k < 0:

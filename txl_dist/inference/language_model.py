@@ -87,12 +87,24 @@ class LanguageModel:
     """A model with its tokenizer and evaluation settings. It scores, generates and saves.
 
     Unless `config.eval` names others, it uses the lengths that the model was last trained with.
+    In place of a text, its methods also take a `Path` or an array of ids.
+
+    Args:
+        model: A `TransformerXL`.
+        tokenizer: Its vocabulary, as a `Corpus` has it.
+        config: All keys, of which `eval` decides how text is read. By default it is the model's.
+
+    Example:
+        >>> model = load("runs/demo")
+        >>> bits = model.score("import os").bpc
+        >>> text = model.generate("class ", tokens=20)
     """
 
     model: TransformerXL
     tokenizer: Tokenizer
     config: _ConfigField = _ConfigField()
     corpus_fingerprint: str | None = None  # of the text that it was trained on
+    source: str | None = None  # the folder that it was opened from
 
     def save(self, folder: str | Path, *, overwrite: bool = False, **eval_keys: Any) -> None:
         """Writes a folder that `load` and every command open. Keywords are `eval` keys."""
@@ -148,7 +160,7 @@ class LanguageModel:
             clean = (b"".join(self._pieces(line)).removesuffix(b"\n") for line in lines)
         settings = self.config.resolved_eval()
         alone = Group(device=self.model.device)
-        with self._eval_mode():
+        with self.eval_mode():
             return list(score_lines(self.model, self.tokenizer, settings, clean, alone))
 
     def loglikelihood(self, context: Text, continuation: Text) -> float:
@@ -162,7 +174,7 @@ class LanguageModel:
         """For many contexts and continuations, in batches; and whether each is the greedy one."""
         texts = [split_tokens(self.tokenizer, *pair) for pair in pairs]
         spelled = [text for text in texts if text]
-        with self._eval_mode():
+        with self.eval_mode():
             scores = iter(score_continuations(self.model, self.config.resolved_eval(), spelled))
         return [next(scores) if text else IMPOSSIBLE for text in texts]
 
@@ -175,7 +187,7 @@ class LanguageModel:
         """
         tokens = self.tokens(text)
         shape = (len(tokens), self.config.model.d_model)
-        with self._eval_mode():
+        with self.eval_mode():
             blocks = features(self.model, self.config.resolved_eval(), tokens, layer)
             if out is None:
                 return np.concatenate([np.empty((0, shape[1]), np.float32), *blocks])
@@ -272,12 +284,13 @@ class LanguageModel:
         sampling = sampling or Sampling(top_k=default_top_k(self.tokenizer))
         steps = generate_each(self.model, self.config.resolved_eval(), prompts, tokens, sampling)
         # The caller's code runs between tokens, and may train.
-        next_tokens = self._eval_mode()(next) if self.model.training else next
+        next_tokens = self.eval_mode()(next) if self.model.training else next
         while drawn := next_tokens(steps, None):
             yield drawn
 
     @contextmanager
-    def _eval_mode(self) -> Iterator[None]:
+    def eval_mode(self) -> Iterator[None]:
+        """A block without dropout, after which the model is in the mode that it had."""
         training = [module for module in self.model.modules() if module.training]
         for module in training:
             module.training = False
@@ -308,7 +321,7 @@ class LanguageModel:
 
     def _evaluate(self, text: Tokens, record: Recorder | None = None) -> Score:
         settings = self.config.resolved_eval()
-        with self._eval_mode():
+        with self.eval_mode():
             return evaluate(self.model, text, settings, record=record, tokenizer=self.tokenizer)
 
 
@@ -330,11 +343,18 @@ def load(
     trust_code: bool = False,
     **eval_keys: Any,
 ) -> LanguageModel:
-    """Opens a run folder, a checkpoint or an export. Keywords are `eval` keys, as `mem_len=64`.
+    """Opens a run folder, a checkpoint or an export.
 
-    `trainable` gives the model in fp32 and in training mode, with gradients on.
-    `best` takes a run's checkpoint with the lowest validation loss, not its newest.
-    `trust_code` imports the layer that a model trained with `model.layer` names.
+    Args:
+        path: The folder.
+        device: By default, a GPU if there is one.
+        trainable: Gives the model in fp32 and in training mode, with gradients on.
+        best: Takes a run's checkpoint with the lowest validation loss, not its newest.
+        trust_code: Imports the layer that a model trained with `model.layer` names.
+        **eval_keys: Keys of the `eval` section.
+
+    Example:
+        >>> model = load("runs/demo", mem_len=128)
     """
     try:
         group = Group(device=None if device is None else torch.empty(0, device=device).device)
@@ -357,7 +377,9 @@ def from_saved(
     attention = inference_attention(config, group)
     with group.sync_errors():
         model = frozen_model(config, saved.weights(), group.device, attention, saved.token_ranks())
-    return LanguageModel(model, saved.tokenizer, config, saved.corpus_fingerprint)
+    return LanguageModel(
+        model, saved.tokenizer, config, saved.corpus_fingerprint, str(saved.folder)
+    )
 
 
 def inference_attention(config: Config, group: Group) -> str:
@@ -382,7 +404,9 @@ def frozen_model(
     token_ranks: Tensor | None = None,
 ) -> TransformerXL:
     with device:
-        model = TransformerXL(config.model.using(attention), weights, config.compress, token_ranks)
+        model = TransformerXL(
+            config.model.using(attention), config.compress, weights=weights, token_ranks=token_ranks
+        )
     return model.to(_dtype(config, device)).eval().requires_grad_(False)
 
 

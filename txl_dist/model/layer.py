@@ -1,8 +1,7 @@
 """A Transformer-XL layer: relative attention over `[memory, segment]`, then a feed-forward."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -11,23 +10,28 @@ from torch.utils.checkpoint import checkpoint
 
 from txl_dist.attention import Operands, attend
 from txl_dist.attention.plain import KeysAndValues, joined
-from txl_dist.attention.sdpa import attention_by_distance, ring_attention
+from txl_dist.attention.sdpa import attention_by_distance
 from txl_dist.config import ModelConfig
+from txl_dist.model.cache import KeyValueCache
 from txl_dist.model.gate import GruGate
 from txl_dist.model.ops import Dropout, LayerNorm, Linear
 from txl_dist.model.regularisers import SITES_IN_A_LAYER
 
+T = TypeVar("T")
 
-class LayerCache(ABC):
-    """What inference keeps for a layer in place of its memory: keys, values and positions."""
 
-    r: Tensor  # [H, P, D]: the projected positions
-    order: Tensor | None = None  # if the rows are a ring buffer: see `ring_attention`
-    distances: Tensor | None = None  # if each query has its own: see `attention_by_distance`
+class Context(NamedTuple):
+    """What a layer gets beside its input. It has `memory` and `positions`, or else a `cache`."""
 
-    @abstractmethod
-    def update(self, new: Tensor) -> Tensor:
-        """Adds new keys and values [2, B, H, T, D], and returns all that their queries may see."""
+    first_key: Tensor  # [B, T]: where each query's view of the K keys begins
+    u_and_v: Tensor | None = (
+        None  # the shared biases; as an attribute, ZeRO would lose track of them
+    )
+    memory: Tensor | None = None  # [B, K - T, d_model]
+    positions: Tensor | None = None  # [K, d_model]: the sinusoids of the distances K - 1 down to 0
+    seeds: Tensor | None = None  # [SITES_IN_A_LAYER, B], for dropout
+    cache: KeyValueCache | None = None
+    distances: Tensor | None = None  # [B, T, K], if the cache's rows are not in the text's order
 
 
 def attention_biases(config: ModelConfig) -> nn.Parameter:
@@ -35,12 +39,29 @@ def attention_biases(config: ModelConfig) -> nn.Parameter:
     return nn.Parameter(torch.empty(2, config.n_head, config.d_head))
 
 
-def _unit_rms(heads: Tensor) -> Tensor:
-    return F.rms_norm(heads, heads.shape[-1:], eps=1e-6).to(heads.dtype)  # autocast may widen it
-
-
 class Layer(nn.Module):
-    """One layer. `txl_dist.attention` has the legend for shapes, and the formula for scores."""
+    """One layer of the model. Subclass it to change the model, and name it in `model.layer`.
+
+    A subclass may override `feed_forward`, `project_queries`, `project_rows` and `rotate`, and then
+    works on every attention path, in cached inference and with compression.
+    `txl_dist.attention` has the legend for shapes, and the formula for scores.
+
+    Args:
+        config: The model's `ModelConfig`.
+
+    Attributes:
+        index: The layer's place in the model, from 0. It is set after the constructor has run.
+        has_relative_positions: Set it to False in a subclass that encodes positions in its own way,
+            as by `rotate`. The layer then has neither the paper's position term, nor its u and v.
+
+    Example:
+        >>> class WithTanh(Layer):
+        ...     def feed_forward(self, h, seeds):
+        ...         return self.contract(self.dropout(self.expand(h).tanh(), seeds))
+    """
+
+    has_relative_positions: ClassVar[bool] = True
+    index: int
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -49,7 +70,8 @@ class Layer(nn.Module):
         d_heads = config.n_head * config.d_head
         self.query = Linear(d_model, d_heads, bias=False)
         self.key_value = Linear(d_model, 2 * d_heads, bias=False)
-        self.position = Linear(d_model, d_heads, bias=False)
+        if self.has_relative_positions:
+            self.position = Linear(d_model, d_heads, bias=False)
         self.output = Linear(d_heads, d_model, bias=False)
         self.attention_norm = LayerNorm(d_model)
         self.expand = Linear(d_model, config.d_inner)
@@ -60,59 +82,36 @@ class Layer(nn.Module):
         self.u_and_v = attention_biases(config) if config.untie_r else None
         self.dropout = Dropout(config.dropout, config.variational_dropout)
 
-    def forward(
-        self,
-        h: Tensor,  # [B, T, d_model]
-        memory: Tensor | None,  # [B, K - T, d_model]
-        positions: Tensor | None,  # [K, d_model]
-        first_key: Tensor,  # [B, T]
-        u_and_v: Tensor | None,  # an argument: as a shared attribute, ZeRO loses track of it
-        seeds: Tensor | None = None,  # [SITES_IN_A_LAYER, B], for dropout
-        cache: LayerCache | None = None,  # replaces `memory` and `positions`
-    ) -> Tensor:
-        seed = [None] * SITES_IN_A_LAYER if seeds is None else seeds.unbind()
-        attended = self.attention(h, memory, positions, first_key, u_and_v, seed[0], cache)
+    def forward(self, h: Tensor, context: Context) -> Tensor:
+        """[B, T, d_model] to the same."""
+        seeds = [None] * SITES_IN_A_LAYER if context.seeds is None else context.seeds.unbind()
+        attended = self.dropout(self.attention(h, context, seeds[0]), seeds[1])
+        if not self.config.normalises_first:  # the paper's layer
+            h = self.attention_norm(h + attended)
+            return self.feed_forward_norm(
+                h + self.dropout(self.feed_forward(h, seeds[2]), seeds[3])
+            )
         first_sum, second_sum = self.gates or (torch.add, torch.add)
-        h = first_sum(h, self.dropout(attended, seed[1]))
-        if self.config.normalises_first:
-            fed = self.feed_forward(self.feed_forward_norm(h), seed[2])
-            return second_sum(h, self.dropout(fed, seed[3]))
-        h = self.attention_norm(h)
-        return self.feed_forward_norm(h + self.dropout(self.feed_forward(h, seed[2]), seed[3]))
+        h = first_sum(h, attended)
+        fed = self.feed_forward(self.feed_forward_norm(h), seeds[2])
+        return second_sum(h, self.dropout(fed, seeds[3]))
 
-    def attention(
-        self,
-        h: Tensor,
-        memory: Tensor | None,
-        positions: Tensor | None,
-        first_key: Tensor,
-        u_and_v: Tensor | None,
-        seeds: Tensor | None,
-        cache: LayerCache | None,
-    ) -> Tensor:
-        operands, remembered = self._project(h, memory, positions, first_key, u_and_v, cache)
+    def attention(self, h: Tensor, context: Context, seeds: Tensor | None) -> Tensor:
+        operands, remembered = self._project(h, context)
         dropatt = self.config.dropatt if self.training else 0.0
-        if cache is not None and cache.order is not None:
-            heads = ring_attention(*operands, cache.order)
-        elif cache is not None and cache.distances is not None:
-            heads = attention_by_distance(*operands[:-1], cache.distances, dropatt)
-        else:
+        if context.distances is None:
             heads = attend(*operands, dropatt, self.config.attention, seeds, remembered)
+        else:
+            heads = attention_by_distance(*operands[:-1], context.distances, dropatt)
         return self.output(self._merge_heads(heads))
 
     def feed_forward(self, h: Tensor, seeds: Tensor | None) -> Tensor:
+        """[B, T, d_model] to the same. Pass `seeds` to `self.dropout`, which may be used once."""
         if self.config.activation == "squared_relu":
             active = self.expand(h).relu()
             return self.contract(self.dropout(active * active, seeds))
         # Dropout commutes with ReLU. In this order one kept tensor serves two backward steps.
         return self.contract(self.dropout(self.expand(h), seeds).relu())
-
-    def operands(self, *inputs: Any, cache: LayerCache | None = None) -> Operands:
-        """Attention's inputs for `forward`'s first five arguments, to look at its scores."""
-        h, memory, positions, first_key, u_and_v = inputs
-        operands, remembered = self._project(h, memory, positions, first_key, u_and_v, cache)
-        k, v = joined(remembered, operands.k, operands.v)
-        return operands._replace(k=k, v=v)
 
     def project_queries(self, h: Tensor, **frozen: bool) -> Tensor:
         """[B, T, d_model] to [B, H, T, D]. With `frozen=True`, no gradient reaches the weights."""
@@ -120,40 +119,59 @@ class Layer(nn.Module):
         return _unit_rms(q) if self.config.qk_norm else q
 
     def project_rows(self, rows: Tensor, **frozen: bool) -> Tensor:
-        """[B, n, d_model] to keys and values, [2, B, H, n, D]."""
+        """[B, n, d_model] to keys and values, [2, B, H, n, D].
+
+        Inference projects each row once, so the result must not depend on its place among `rows`.
+        """
         both = self.key_value(self._pre_norm(rows, **frozen), **frozen)
         both = self._split_heads(both.unflatten(-1, (2, -1)).movedim(2, 0))
         return torch.stack([_unit_rms(both[0]), both[1]]) if self.config.qk_norm else both
 
     def project_positions(self, positions: Tensor) -> Tensor:
-        """[P, d_model] to [H, P, D]."""
+        """[P, d_model] to [H, P, D]: the paper's r."""
+        if not self.has_relative_positions:
+            return positions.new_zeros(self.config.n_head, 1, self.config.d_head)
         return self._split_heads(self.position(positions))
 
-    def _project(
-        self,
-        h: Tensor,
-        memory: Tensor | None,
-        positions: Tensor | None,
-        first_key: Tensor,
-        u_and_v: Tensor | None,
-        cache: LayerCache | None,
-    ) -> tuple[Operands, KeysAndValues | None]:
+    def rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
+        """Queries or keys [B, H, n, D], with their integer `positions` [B or 1, n] encoded in them.
+
+        It is called only without `has_relative_positions`. Positions count rows from an origin that
+        moves with the memory, so a score must depend only on their differences.
+        """
+        return heads
+
+    def operands(self, h: Tensor, context: Context) -> Operands:
+        """Attention's inputs for `forward`'s arguments, to look at its scores."""
+        operands, remembered = self._project(h, context)
+        k, v = joined(remembered, operands.k, operands.v)
+        return operands._replace(k=k, v=v)
+
+    def _project(self, h: Tensor, context: Context) -> tuple[Operands, KeysAndValues | None]:
         """Attention's inputs, and apart from them the memory's keys and values."""
-        if cache is None:
-            assert memory is not None and positions is not None
+        remembered = None
+        if context.cache is None:
+            assert context.memory is not None and context.positions is not None
             # Projected apart, so that the backward pass computes no gradient for the memory's rows.
-            memory_k, memory_v = self.project_rows(memory)
+            memory_k, memory_v = self.project_rows(context.memory)
             remembered = (memory_k, memory_v)
             k, v = self.project_rows(h)
-            r = self.project_positions(positions)
+            r = self.project_positions(context.positions)
         else:
-            remembered = None
-            k, v = cache.update(self.project_rows(h))
-            r = cache.r
+            k, v = context.cache.update(self.project_rows(h))
+            r = context.cache.r
         q = self.project_queries(h)
-        biases = u_and_v if self.u_and_v is None else self.u_and_v
-        u, v_bias = q.new_zeros(2, q.size(1), q.size(3)) if biases is None else biases
-        return Operands(q, k, v, r, u, v_bias, first_key), remembered
+        if self.has_relative_positions:
+            biases = context.u_and_v if self.u_and_v is None else self.u_and_v
+            assert biases is not None
+            u, v_bias = biases
+            return Operands(q, k, v, r, u, v_bias, context.first_key), remembered
+
+        k, v = joined(remembered, k, v)
+        query_at, key_at = _row_positions(q.size(2), k.size(2), context)
+        q, k = self.rotate(q, query_at).to(v.dtype), self.rotate(k, key_at).to(v.dtype)
+        zeros = q.new_zeros(q.size(1), q.size(3))
+        return Operands(q, k, v, r.to(q.dtype), zeros, zeros, context.first_key), None
 
     def _pre_norm(self, x: Tensor, **frozen: bool) -> Tensor:
         return self.attention_norm(x, **frozen) if self.config.normalises_first else x
@@ -165,34 +183,34 @@ class Layer(nn.Module):
         return heads.transpose(1, 2).flatten(2)
 
 
+def _row_positions(queries: int, keys: int, context: Context) -> tuple[Tensor, Tensor]:
+    """The positions of the queries and of the keys, of which the newest is at `keys - 1`."""
+    in_order = torch.arange(keys, device=context.first_key.device)[None]
+    key_at = in_order if context.distances is None else keys - 1 - context.distances[:, -1]
+    return in_order[:, -queries:], key_at
+
+
+def _unit_rms(heads: Tensor) -> Tensor:
+    return F.rms_norm(heads, heads.shape[-1:], eps=1e-6).to(heads.dtype)  # autocast may widen it
+
+
 class Layers(nn.ModuleList):
-    """Consecutive layers. Training, scoring and generation all go through this one loop."""
+    """Consecutive layers. Training, scoring and generation all run them through `run`."""
 
     def __init__(self, layers: Iterable[nn.Module], recomputes: bool = False) -> None:
         super().__init__(layers)
         self.recomputes = recomputes  # activation checkpointing
 
-    def forward(
-        self,
-        h: Tensor,
-        memories: Sequence[Tensor] | None,
-        positions: Tensor | None,
-        first_key: Tensor,
-        u_and_v: Tensor | None,
-        seeds: Tensor | None = None,
-        caches: Sequence[LayerCache] | None = None,
-    ) -> list[Tensor]:
+    def forward(self, h: Tensor, contexts: Sequence[Context]) -> list[Tensor]:
         """Each layer's output. Those before the last only become memory, so they are detached."""
         outputs = []
-        for i, layer in enumerate(self):
-            memory, seed, cache = (None if x is None else x[i] for x in (memories, seeds, caches))
-            h = self.run(layer, h, memory, positions, first_key, u_and_v, seed, cache)
+        for layer, context in zip(self, contexts, strict=True):
+            h = self.run(layer, h, context, is_seeded=context.seeds is not None)
             outputs.append(h)
         return [*(output.detach() for output in outputs[:-1]), h]
 
-    def run(self, layer: nn.Module, *inputs: Any) -> Tensor:
-        """One layer, on all seven of its arguments."""
+    def run(self, layer: Callable[..., T], *inputs: Any, is_seeded: bool = False) -> T:
+        """Calls one layer. With activation checkpointing, the backward pass calls it again."""
         if self.recomputes and torch.is_grad_enabled():
-            has_seeds = inputs[5] is not None
-            return checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=not has_seeds)
+            return checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=not is_seeded)
         return layer(*inputs)

@@ -18,6 +18,11 @@ class Memory(NamedTuple):
                    <---------- filled ---------->
 
     For a `MemoryTransformer` on its own, `filled` counts steps: a compressed row is `rate` of them.
+
+    Example:
+        >>> model = MemoryTransformer(ModelConfig(n_layer=2, d_model=32))
+        >>> _, memory = model(torch.randn(4, 10, 32), model.empty_memory(lanes=4, mem_len=64))
+        >>> first_two_lanes = memory.select([0, 1])
     """
 
     rows: tuple[Tensor, ...]  # for each layer, [B, cmem_len + mem_len, d_model]
@@ -82,12 +87,6 @@ class Memory(NamedTuple):
         if mem_len <= self.mem_len:  # otherwise unfilled rows now lie between
             filled = filled + (self.filled - self.mem_len).clamp(0, cmem_len)
         return Memory(rows, filled, cmem_len)
-
-    def without_non_finite(self) -> "Memory":
-        """Empties each lane that holds an infinity or a NaN, which would corrupt later steps."""
-        finite = torch.stack([layer.isfinite().flatten(1).all(1) for layer in self.rows]).all(0)
-        rows = tuple(layer.where(finite[:, None, None], 0) for layer in self.rows)
-        return self._replace(rows=rows, filled=self.filled * finite)
 
     def select(self, rows: Tensor | Sequence[int] | slice) -> "Memory":
         """The memory of some lanes, as for a minibatch. `rows` is any index of the lane axis."""

@@ -1,7 +1,5 @@
 """Position encodings: the sinusoid table R, and the layers of the paper's ablations."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,7 +8,7 @@ from txl_dist.attention import Operands
 from txl_dist.attention.plain import KeysAndValues
 from txl_dist.config import ModelConfig, plugins
 from txl_dist.errors import UserError
-from txl_dist.model.layer import Layer, LayerCache
+from txl_dist.model.layer import Context, Layer
 
 
 def relative_positions(
@@ -29,21 +27,32 @@ def relative_positions(
 
 
 def make_layer(config: ModelConfig, index: int) -> Layer:
-    if config.layer:
-        with torch.device("cpu"):  # or tensors that the module makes on import could be meta ones
-            kind = plugins.resolve("model.layer", config.layer)
-        if not (isinstance(kind, type) and issubclass(kind, Layer)):
-            raise UserError(f"model.layer={config.layer} is not a subclass of txl_dist.Layer.")
-        layer = kind(config)
-        if buffers := layer.state_dict().keys() & dict(layer.named_buffers()).keys():
-            raise UserError(
-                f"model.layer={config.layer} has the buffer {min(buffers)}, and only parameters "
-                "are saved. If it is a constant, register it with persistent=False."
-            )
-        return layer
-    if config.positions == "relative":
-        return Layer(config)
-    return ShawLayer(config) if config.positions == "shaw" else AbsoluteLayer(config, index)
+    kinds = {"relative": Layer, "shaw": ShawLayer}
+    layer = (
+        _users_layer(config) if config.layer else kinds.get(config.positions, AbsoluteLayer)(config)
+    )
+    layer.index = index
+    return layer
+
+
+def _users_layer(config: ModelConfig) -> Layer:
+    assert config.layer
+    with torch.device("cpu"):  # or tensors that the module makes on import could be meta ones
+        kind = plugins.resolve("model.layer", config.layer)
+    named = f"model.layer={config.layer}"
+    if not (isinstance(kind, type) and issubclass(kind, Layer)):
+        raise UserError(f"{named} is not a subclass of txl_dist.Layer.")
+    if kind.has_relative_positions and kind.rotate is not Layer.rotate:
+        raise UserError(f"{named} overrides rotate, so it must set has_relative_positions = False.")
+    if config.untie_r and not kind.has_relative_positions:
+        raise UserError(f"{named} has no u and v, so model.untie_r does not apply. Unset it.")
+    layer = kind(config)
+    if buffers := layer.state_dict().keys() & dict(layer.named_buffers()).keys():
+        raise UserError(
+            f"{named} has the buffer {min(buffers)}, and only parameters are saved. "
+            "If it is a constant, register it with persistent=False."
+        )
+    return layer
 
 
 def _counting_down(table: Tensor, count: int) -> Tensor:
@@ -55,9 +64,10 @@ def _counting_down(table: Tensor, count: int) -> Tensor:
 class ShawLayer(Layer):
     """`score[i, j] = q_i . (k_j + a[i - j]) + b[i - j]`, with `a` and `b` learnt."""
 
+    has_relative_positions = False
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        del self.position
         distances = config.max_distance + 1
         self.by_distance = nn.Parameter(torch.empty(config.n_head, distances, config.d_head))
         self.bias = nn.Parameter(torch.empty(config.n_head, distances, 1))
@@ -65,14 +75,13 @@ class ShawLayer(Layer):
     def project_positions(self, positions: Tensor) -> Tensor:
         return _counting_down(torch.cat([self.by_distance, self.bias], dim=-1), len(positions))
 
-    def _project(self, *inputs: Any) -> tuple[Operands, KeysAndValues | None]:
+    def _project(self, h: Tensor, context: Context) -> tuple[Operands, KeysAndValues | None]:
         # b is one more column of r, against a 1 in q. Attention then divides by the root of a
         # width that is one too many, which the factor undoes.
-        (q, k, v, r, u, _, first_key), memory = super()._project(*inputs)
+        (q, k, v, r, u, _, first_key), _ = super()._project(h, context)
         q = F.pad(q, (0, 1), value=1) * (1 + 1 / self.config.d_head) ** 0.5
         k, v, zeros = (F.pad(x, (0, 1)) for x in (k, v, u))
-        memory = memory and (F.pad(memory[0], (0, 1)), F.pad(memory[1], (0, 1)))
-        return Operands(q, k, v, r.to(q.dtype), zeros, zeros, first_key), memory
+        return Operands(q, k, v, r, zeros, zeros, first_key), None
 
     def _merge_heads(self, heads: Tensor) -> Tensor:
         return super()._merge_heads(heads[..., :-1])
@@ -84,29 +93,25 @@ class AbsoluteLayer(Layer):
     Vaswani's are sinusoids, at the first layer only. Al-Rfou's are learnt, at every layer.
     """
 
-    def __init__(self, config: ModelConfig, index: int) -> None:
+    has_relative_positions = False
+
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        del self.position
-        self.is_first = index == 0
         shape = (config.max_distance + 1, config.d_model)
         self.learnt = nn.Parameter(torch.empty(shape)) if config.positions == "al_rfou" else None
 
-    def forward(self, h: Tensor, memory: Any, positions: Any, *others: Any) -> Tensor:
-        return super().forward(*self.add_positions(h, memory, positions), positions, *others)
+    def forward(self, h: Tensor, context: Context) -> Tensor:
+        return super().forward(*self.add_positions(h, context))
 
-    def operands(self, *inputs: Any, cache: LayerCache | None = None) -> Operands:
-        return super().operands(*self.add_positions(*inputs[:3]), *inputs[2:], cache=cache)
+    def operands(self, h: Tensor, context: Context) -> Operands:
+        return super().operands(*self.add_positions(h, context))
 
-    def add_positions(self, h: Tensor, memory: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def add_positions(self, h: Tensor, context: Context) -> tuple[Tensor, Context]:
+        memory, positions = context.memory, context.positions
+        assert memory is not None and positions is not None, "these positions cannot be cached"
         if self.learnt is not None:
             positions = _counting_down(self.learnt, len(positions))
-        elif not self.is_first:
-            return h, memory
-        return h + positions[-h.size(1) :], memory + positions[: -h.size(1)]
-
-    def project_positions(self, positions: Tensor) -> Tensor:
-        return positions.new_zeros(self.config.n_head, 1, self.config.d_head)
-
-    def _project(self, *inputs: Any) -> tuple[Operands, KeysAndValues | None]:
-        operands, memory = super()._project(*inputs)
-        return operands._replace(r=operands.r.to(operands.q.dtype)), memory  # under autocast
+        elif self.index > 0:
+            return h, context
+        length = h.size(1)
+        return h + positions[-length:], context._replace(memory=memory + positions[:-length])

@@ -1,4 +1,4 @@
-"""The language model: a `MemoryTransformer` between an embedding and a softmax."""
+"""The language model: the layers between an embedding and a softmax."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,12 +9,12 @@ from torch import Tensor
 from txl_dist.attention.plain import probabilities
 from txl_dist.config import CompressConfig, ModelConfig
 from txl_dist.model.adaptive import AdaptiveEmbedding, AdaptiveSoftmax
+from txl_dist.model.backbone import Backbone
+from txl_dist.model.cache import KeyValueCache
 from txl_dist.model.compression import compress_evicted
-from txl_dist.model.core import MemoryTransformer
-from txl_dist.model.layer import Layer, LayerCache
+from txl_dist.model.layer import Context, Layer
 from txl_dist.model.memory import Memory
 from txl_dist.model.ops import Dropout, to_device
-from txl_dist.model.positions import relative_positions
 from txl_dist.model.regularisers import DropoutSeeds, activation_penalties, drop_words
 
 
@@ -26,42 +26,58 @@ class Output(NamedTuple):
     auxiliary: dict[str, Tensor]  # in training, further losses by name, to add to the mean nll
 
 
-class TransformerXL(MemoryTransformer):
+class TransformerXL(Backbone):
     """The Transformer-XL language model; with `compress`, the Compressive Transformer.
 
-    Its parameters come from `weights` by name, or else at random from torch's generator.
-    A `Memory` goes into each call, and the next one comes out. `token_ranks` is each id's place in
-    order of frequency, for `cutoffs`, if the ids themselves are in another order.
+    A `Memory` goes into each call, and the next one comes out.
+
+    Args:
+        config: The model's shape and dropout. It must have a `vocab_size`.
+        compress: Adds compressive memory.
+        weights: The parameters by name. By default they are drawn from torch's generator.
+        token_ranks: Each id's place in order of frequency, which `config.cutoffs` refer to, if the
+            ids themselves are in another order.
+
+    Attributes:
+        trained_lengths: The `tgt_len` and `mem_len` of the latest backward passes, or None.
+            Only `LanguageModel` reads it, as its default lengths.
+
+    Example:
+        >>> model = TransformerXL(ModelConfig(vocab_size=256, n_layer=2))
+        >>> memory = model.empty_memory(lanes=4, mem_len=64)
+        >>> ids = torch.randint(256, (4, 33))
+        >>> nll, memory, auxiliary = model(ids[:, :-1], ids[:, 1:], memory)
+        >>> (nll.mean() + sum(auxiliary.values())).backward()
     """
 
     def __init__(
         self,
         config: ModelConfig,
-        weights: Mapping[str, Tensor] | None = None,
         compress: CompressConfig | None = None,
+        *,
+        weights: Mapping[str, Tensor] | None = None,
         token_ranks: Tensor | None = None,
     ) -> None:
-        super().__init__(config, compress, weights=weights)
+        super().__init__(config, compress)
+        # The order decides which weights a seed gives.
+        self.embedding = AdaptiveEmbedding(config)
+        self._add_layers()
+        self.softmax = AdaptiveSoftmax(config, self.embedding)
+        self._add_compressors()
+        self._set_weights(weights)
         self.embedding.order.set(token_ranks, self.device)
         self.position_dropout = Dropout(config.dropout)
         self.input_dropout, self.output_dropout = (
             Dropout(config.dropout if rate is None else rate, config.variational_dropout)
             for rate in (config.dropout_in, config.dropout_out)
         )
-        self.trained_lengths: tuple[int, int] | None = None  # for `LanguageModel`'s defaults
+        self.trained_lengths: tuple[int, int] | None = None
 
     @property
     def token_ranks(self) -> Tensor | None:
         return self.embedding.order.ranks
 
-    def _add_modules(self) -> None:
-        # The order decides which weights a seed gives.
-        self.embedding = AdaptiveEmbedding(self.config)
-        self._add_layers()
-        self.softmax = AdaptiveSoftmax(self.config, self.embedding)
-        self._add_compressors()
-
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         tokens: Tensor,
         targets: Tensor,
@@ -73,11 +89,21 @@ class TransformerXL(MemoryTransformer):
         seeds: DropoutSeeds | None = None,
         tail_rows: Sequence[int] | None = None,
     ) -> Output:
-        """The losses on a segment, and the next memory.
+        """Reads a segment of each lane, and scores its targets.
 
-        `tokens`, `targets` and `starts` (true where a document begins) are [B, T].
-        Leave them in host memory, which spares a GPU a stall, or else give the softmax its
-        `tail_rows`. Without `seeds`, dropout draws from torch's generator.
+        Args:
+            tokens: [B, T]. Leave these and `targets` in host memory, which spares a GPU a stall.
+            targets: [B, T], usually the tokens that follow.
+            memory: From `empty_memory`, or from the call before.
+            starts: [B, T], true where a document begins. Attention does not go back past it.
+            same_length: Every token sees as many rows as the memory has, itself included.
+            clamp_len: Greater distances use this one's position encoding.
+            seeds: Decide the dropout masks. By default they come from torch's generator.
+            tail_rows: Fixes the shapes in the adaptive softmax, for `targets` on the device.
+
+        Returns:
+            Each target's negative log-likelihood [B, T], the next memory, and a dict of auxiliary
+            losses. Add those to your loss, or a learnt compressor is never trained.
         """
         seeds = seeds or DropoutSeeds()
         h, memory, auxiliary = self.encode(tokens, memory, starts, same_length, clamp_len, seeds)
@@ -87,13 +113,19 @@ class TransformerXL(MemoryTransformer):
         return Output(nll, memory, auxiliary)
 
     def logits(self, ids: Tensor, memory: Memory, **options: Any) -> tuple[Tensor, Memory]:
-        """Each next token's log-probabilities [B, T, vocab_size], and the next memory."""
+        """Each next token's log-probabilities [B, T, vocab_size], and the next memory.
+
+        It takes the options of `forward`.
+        """
         h, memory = self.forward_hidden(ids, memory, **options)
         seeds = options.get("seeds") or DropoutSeeds()
         return self.softmax.log_probabilities(self.output_dropout(h, seeds.output)), memory
 
     def forward_hidden(self, ids: Tensor, memory: Memory, **options: Any) -> tuple[Tensor, Memory]:
-        """The last layer's output [B, T, d_model], and the next memory. Options as `forward`."""
+        """The last layer's output [B, T, d_model], and the next memory.
+
+        It takes the options of `forward`.
+        """
         options.pop("tail_rows", None)
         return self.encode(torch.as_tensor(ids), memory, **options)[:2]
 
@@ -106,7 +138,12 @@ class TransformerXL(MemoryTransformer):
         clamp_len: int | None = None,
         seeds: DropoutSeeds | None = None,
     ) -> tuple[Tensor, Memory, dict[str, Tensor]]:
-        """As `forward_hidden`, and third the loss that trains a learnt compression."""
+        """Runs the layers on a segment. The arguments are those of `forward`.
+
+        Returns:
+            The last layer's output [B, T, d_model], the next memory, and a dict that in training
+            holds the loss of a learnt compression. Add that to your loss.
+        """
         config = self.config
         length = tokens.size(1)
         device = memory.filled.device
@@ -114,37 +151,38 @@ class TransformerXL(MemoryTransformer):
         h = self.embedding(tokens, device)
         if self.training:
             h = self.input_dropout(drop_words(h, tokens, config, seeds.words), seeds.input)
-        table = relative_positions(memory.capacity + length, config.d_model, clamp_len, device)
+        table = self.position_table(memory.capacity + length, clamp_len)
         positions = self.position_dropout(table.to(h.dtype)[None], seeds.positions)[0]
         starts = None if starts is None else to_device(starts, device)
         first_key = memory.first_keys(length, same_length, starts)
 
-        outputs = self.layers(h, memory.rows, positions, first_key, self.u_and_v, seeds.layers)
+        by_layer = [None] * len(memory.rows) if seeds.layers is None else seeds.layers.unbind()
+        contexts = [
+            Context(first_key, self.u_and_v, rows, positions, own_seeds)
+            for rows, own_seeds in zip(memory.rows, by_layer, strict=True)
+        ]
+        outputs = self.layers(h, contexts)
         layer_inputs = [h, *outputs[:-1]]
         if outputs[-1].requires_grad and not torch.compiler.is_compiling():
             lengths = (length, memory.mem_len)
             outputs[-1].register_hook(lambda _: self._record_lengths(*lengths))
         usage = []
         if memory.cmem_len and self.compress.function == "most_used":
-            usage = [
-                self.usage(layer, own, rows, positions, first_key)
-                for layer, own, rows in zip(self.layers, layer_inputs, memory.rows, strict=True)
-            ]
+            usage = list(map(attention_received, self.layers, layer_inputs, contexts))
         return self.final_norm(outputs[-1]), *self.remember(layer_inputs, memory, starts, usage)
 
     def forward_cached(
-        self, tokens: Tensor, first_key: Tensor, caches: Sequence[LayerCache]
+        self,
+        tokens: Tensor,
+        first_key: Tensor,
+        caches: Sequence[KeyValueCache],
+        distances: Tensor | None = None,
     ) -> list[Tensor]:
         """For inference with caches in place of a memory: each layer's input, then the output."""
         h = self.embedding(tokens, first_key.device)
-        *inner, last = self.layers(h, None, None, first_key, self.u_and_v, caches=caches)
+        contexts = [Context(first_key, self.u_and_v, cache=c, distances=distances) for c in caches]
+        *inner, last = self.layers(h, contexts)
         return [h, *inner, self.final_norm(last)]
-
-    @torch.no_grad()
-    def usage(self, layer: Layer, *inputs: Any, cache: LayerCache | None = None) -> Tensor:
-        """[B, K]: the attention that each of a layer's keys gets, from all heads and queries."""
-        operands = layer.operands(*inputs, self.u_and_v, cache=cache)
-        return probabilities(*operands).float().sum((1, 2))
 
     def remember(
         self,
@@ -165,3 +203,9 @@ class TransformerXL(MemoryTransformer):
         """Called in the backward pass. A last segment may be short, so the longest counts."""
         longest, before = self.trained_lengths or (0, mem_len)
         self.trained_lengths = (max(tgt_len, longest) if before == mem_len else tgt_len, mem_len)
+
+
+@torch.no_grad()
+def attention_received(layer: Layer, h: Tensor, context: Context) -> Tensor:
+    """[B, K]: the attention that each of a layer's keys gets, from all heads and queries."""
+    return probabilities(*layer.operands(h, context)).float().sum((1, 2))

@@ -57,12 +57,11 @@ class Window:
         rows = torch.cat([memory[:, self._cmem_len :], segment], dim=1)
         return rows.take_along_dim(self._leaving[..., None], dim=1).unflatten(1, (-1, self._rate))
 
-    def keys(self, memory: Tensor, compressed: Tensor | None, segment: Tensor) -> Tensor:
+    def keys(self, memory: Tensor, compressed: Tensor | None, *segment: Tensor) -> Tensor:
         """Joins rows, or their keys and values, along the axis before the last."""
-        if compressed is None:
-            return torch.cat([memory, segment], dim=-2)
         old, plain = memory.tensor_split([self._cmem_len], dim=-2)
-        return torch.cat([old, compressed, plain, segment], dim=-2)
+        parts = [memory] if compressed is None else [old, compressed, plain]
+        return torch.cat([*parts, *segment], dim=-2) if parts[1:] or segment else memory
 
     def kept(self, keys: Tensor) -> Tensor:
         """The part of `keys` that the next memory holds: of [B, K, d] or of [2, B, H, K, D]."""

@@ -23,10 +23,20 @@ def train(
 ) -> "TrainResult":
     """Trains or resumes a run, as `txl train CONFIG key=value ...` does. Call it on every rank.
 
-    `config` is a preset's name, a YAML file or a `Config`. `task` and `loader` are subclasses of
-    `Task` and `Loader`, and `optimizer(model, config.optim)` returns a torch optimizer.
-    `trust_code` lets a stored config or model name a layer or an optimizer to import.
-    The result has the run's `folder`, `step` and `valid_loss`, and whether it `finished`.
+    Args:
+        config: A preset's name, a YAML file, a run folder or a `Config`. The default is "demo".
+        *overrides: Keys to set, as "train.steps=100".
+        task: A subclass of `Task`, which turns a batch into losses.
+        loader: A subclass of `Loader`, which gives each step's batch.
+        optimizer: A function from the model and `config.optim` to a torch optimizer.
+        deepspeed_config: More DeepSpeed settings. By default, a resumed run keeps its own.
+        trust_code: Lets a stored config or model name a layer or an optimizer to import.
+
+    Returns:
+        The run's `folder`, `step` and `valid_loss`, and whether it `finished` or was stopped.
+
+    Example:
+        >>> result = train("demo", "train.steps=100", "run.dir=runs/short")  # doctest: +SKIP
     """
     from txl_dist.train.run import train_from_python  # imports torch
 

@@ -1,8 +1,9 @@
 """Where each step's batch comes from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,31 @@ import torch
 from txl_dist.cluster.background import in_background, wait_for_read
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config
+from txl_dist.config.schedule import StepRange
 from txl_dist.data.corpus import Corpus, Split
 from txl_dist.data.lanes import Lanes, derive_seed
 from txl_dist.data.mixture import parts_of
 from txl_dist.errors import UserError, as_run_error
-from txl_dist.train.optim.schedule import steps_in_update
 from txl_dist.train.task import Batch
 
 State = Mapping[str, Any]
 
 
 class Loader(ABC):
-    """Gives each step's batch for a rank's `lanes`. `saved` has its `state` if the run resumes."""
+    """Gives each step's batch for one rank. Subclass it, and pass the class to `train`.
+
+    Args:
+        config: The run's whole `Config`.
+        corpus: The corpus at `data.path`.
+        lanes: The rows of the global batch that this rank trains on.
+        saved: If the run resumes, a mapping that holds what `state` returned.
+
+    Example:
+        >>> class Zeros(Loader):
+        ...     def batch(self, step):
+        ...         ids = torch.zeros(len(self.lanes), self.config.train.tgt_len, dtype=torch.long)
+        ...         return {"tokens": ids, "targets": ids}
+    """
 
     def __init__(self, config: Config, corpus: Corpus, lanes: range, saved: State | None) -> None:
         self.config = config
@@ -39,7 +53,15 @@ class Loader(ABC):
 
 
 class LaneLoader(Loader):
-    """The default `Loader`: each lane continues its own stream of its corpus's training split."""
+    """The default `Loader`: each lane continues its own stream of its corpus's training split.
+
+    Its batches hold `tokens`, `targets` and, with `train.within_documents`, `starts`.
+
+    Example:
+        >>> class Reversed(LaneLoader):
+        ...     def batch(self, step):
+        ...         return {name: x.flip(0) for name, x in super().batch(step).items()}
+    """
 
     def __init__(self, config: Config, corpus: Corpus, lanes: range, saved: State | None) -> None:
         super().__init__(config, corpus, lanes, saved)
@@ -89,29 +111,34 @@ class Prefetcher:
     A run cannot be saved within an update, so an update never waits for data once it has begun.
     """
 
-    def __init__(self, loader: Loader, text_skipped: int, last_step: int, group: Group) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        text_skipped: int,
+        steps: StepRange,
+        waiting: Callable[[], AbstractContextManager[None]],
+        group: Group,
+    ) -> None:
         self._loader = loader
         self._text_skipped = text_skipped
-        self._last_step = last_step
+        self._steps = steps
+        self._waiting = waiting  # times the waits
         self._group = group
         self._ready: dict[int, Batch] = {}
         self._ahead: Future[dict[int, Batch]] | None = None
-
-    def is_ready(self, step: int) -> bool:
-        return step in self._ready or (self._ahead is not None and self._ahead.done())
 
     def batch(self, step: int) -> Batch:
         """Ask for the steps in order."""
         if step not in self._ready:
             what = f"the data of step {step:,} for {self._group.names[self._group.rank]}"
-            self._ready = wait_for_read(self._ahead or self._start(step), what)
+            with self._waiting():
+                self._ready = wait_for_read(self._ahead or self._start(step), what)
             following = max(self._ready) + 1
-            self._ahead = self._start(following) if following <= self._last_step else None
+            self._ahead = self._start(following) if following <= self._steps.last else None
         return self._ready[step]
 
     def _start(self, first: int) -> Future[dict[int, Batch]]:
-        config = self._loader.config
-        end = steps_in_update(config.optim, first, config.train.steps).stop
+        end = self._steps.update_of(first).stop
         return in_background(lambda: {step: self._read(step) for step in range(first, end)})
 
     def _read(self, step: int) -> Batch:

@@ -11,15 +11,15 @@ from torch import Tensor
 from txl_dist.cluster.group import Group
 from txl_dist.cluster.progress import PROGRESS
 from txl_dist.config import Config
+from txl_dist.config.schedule import learning_rate, steps_in_update
 from txl_dist.console import log
 from txl_dist.data.lanes import derive_seed
 from txl_dist.errors import UserError, one_line
 from txl_dist.model import Memory, TransformerXL
 from txl_dist.model.regularisers import DropoutSeeds
 from txl_dist.train.engines.base import Engine
-from txl_dist.train.metrics.throughput import Stopwatch
-from txl_dist.train.optim.schedule import learning_rate, steps_in_update
 from txl_dist.train.replay import Replay, StepResult
+from txl_dist.train.stopwatch import Stopwatch
 from txl_dist.train.task import Batch, Losses, Task
 
 TAIL_HEADROOM = 1.5  # a tail that overflows gets this many rows for each target, so it rarely does
@@ -59,7 +59,6 @@ class TrainStep:
         config: Config,
         group: Group,
         micro_batches: Sequence[range],  # this rank's lanes
-        dropout_by_lane: bool = True,  # otherwise each micro-batch seeds torch's generator
     ) -> None:
         setup = engine.setup
         self._engine = engine
@@ -67,7 +66,6 @@ class TrainStep:
         task.rank_of = engine.model.embedding.order.rank
         self._config = config
         self._group = group
-        self._dropout_by_lane = dropout_by_lane
         self._first_lane = micro_batches[0].start
         self.memories: dict[range, MemoryBuffer] = {}
         for lanes in micro_batches:
@@ -155,7 +153,6 @@ class TrainStep:
         self._replay.release()
 
     def _load(self, step: int, batch: Batch) -> None:
-        self._step = step
         for name, tensor in batch.items():
             self._batch[name].copy_(tensor, non_blocking=True)
         self._seed.fill_(derive_seed("dropout", self._config.run.seed, step) % 2**31)
@@ -197,11 +194,7 @@ class TrainStep:
     def _losses(self, lanes: range, model: TransformerXL) -> tuple[Losses, Memory]:
         config = self._config
         batch = self._part(self._batch, lanes)
-        seeds = None
-        if self._dropout_by_lane:
-            seeds = DropoutSeeds.of(self._seed, lanes, config.model.n_layer)
-        else:
-            torch.manual_seed(derive_seed("dropout", config.run.seed, self._step, lanes.start))
+        seeds = DropoutSeeds.of(self._seed, lanes, config.model.n_layer)
         tail_rows = self.tail_rows if self._pads_tails else None
         memory = self.memories[lanes].memory
         with self._stopwatches[lanes]:

@@ -13,7 +13,17 @@ Losses = dict[str, Tensor]  # "loss" and any auxiliary ones; training lowers the
 
 
 class Task:
-    """Turns a batch into losses. This one predicts the next token: subclass it for another."""
+    """Turns a batch into losses. This one predicts the next token: subclass it for another.
+
+    Args:
+        config: The run's whole `Config`.
+
+    Example:
+        >>> class WithPenalty(Task):
+        ...     def losses(self, model, batch, memory, **options):
+        ...         losses, memory = super().losses(model, batch, memory, **options)
+        ...         return losses | {"size": 1e-3 * model.u_and_v.square().mean()}, memory
+    """
 
     # The trainer sets it: from ids to the ranks by frequency that `model.cutoffs` refer to.
     rank_of: Callable[[Tensor], Tensor] = staticmethod(lambda ids: ids)

@@ -30,7 +30,12 @@ def own_length(piece: bytes) -> int:
 
 
 class Tokenizer(ABC):
-    """Turns text into token ids and back. A `Corpus` and a `LanguageModel` each have one."""
+    """Turns text into token ids and back. A `Corpus` and a `LanguageModel` each have one.
+
+    Example:
+        >>> tokenizer = Corpus("data/readme").tokenizer
+        >>> tokenizer.decode(tokenizer.encode("import os").tolist())
+    """
 
     kind: ClassVar[str]
     metric: ClassVar[str]  # how its scores are usually quoted: "bpc", "bits_per_token" or "ppl"

@@ -1,4 +1,10 @@
-"""A stream reads lanes of text with frozen weights. `open_stream` picks the right kind."""
+"""A stream reads lanes of text, in chunks of any size. `open_stream` picks the right kind.
+
+cached        the usual one; `decoder` continues it a token at a time, as a CUDA graph
+compressive   the same cache, and a compression after each segment
+uncached      absolute positions, a model in training mode, and the sliding window
+separate      a stream for each lane, where padded lanes cannot share one
+"""
 
 import math
 import sys
@@ -7,13 +13,15 @@ from collections.abc import Sequence
 from txl_dist.config import CompressConfig, EvalConfig, ModelConfig
 from txl_dist.inference.dynamic import refuse_dynamic
 from txl_dist.inference.streams.base import CHUNK, Stream
-from txl_dist.inference.streams.by_segment import CompressiveStream, SegmentStream, SlidingStream
 from txl_dist.inference.streams.cached import CachedStream
+from txl_dist.inference.streams.compressive import CompressiveStream
 from txl_dist.inference.streams.separate import SeparateStreams
+from txl_dist.inference.streams.uncached import SlidingStream, UncachedStream
 from txl_dist.model import TransformerXL
 
 __all__ = [
     "CHUNK",
+    "PaddedStream",
     "Stream",
     "needs_whole_segments",
     "open_padded",
@@ -21,21 +29,23 @@ __all__ = [
     "receptive_field",
 ]
 
+PaddedStream = CachedStream | SeparateStreams | UncachedStream  # these also have `select`
+
 
 def open_stream(model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> Stream:
     refuse_dynamic(settings)
     if settings.sliding:
         return SlidingStream(model, settings, lanes)
     if model.config.has_absolute_positions:
-        return SegmentStream(model, settings, lanes)
+        return UncachedStream(model, settings, [0] * lanes)
     return (CompressiveStream if settings.cmem_len else CachedStream)(model, settings, lanes)
 
 
-def open_padded(
-    model: TransformerXL, settings: EvalConfig, padding: Sequence[int]
-) -> CachedStream | SeparateStreams:
+def open_padded(model: TransformerXL, settings: EvalConfig, padding: Sequence[int]) -> PaddedStream:
     """A stream whose lanes each ignore so many first tokens, as if they had been read alone."""
     refuse_dynamic(settings)
+    if model.training:
+        return UncachedStream(model, settings, padding)
     by_segment = settings.sliding or settings.cmem_len or model.config.has_absolute_positions
     if by_segment or settings.zero_memory:
         return SeparateStreams([open_stream(model, settings) for _ in padding], padding)

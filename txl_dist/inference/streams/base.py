@@ -2,21 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from txl_dist.config import EvalConfig
-from txl_dist.model import TransformerXL
+from txl_dist.model import Memory, TransformerXL
 
 CHUNK = 1024  # the most tokens of a lane that are computed at once
 
 
 class Stream(ABC):
-    """Lanes of text that a frozen model reads side by side. Tokens are given in host memory."""
+    """Lanes of text that a model reads side by side. Tokens are given in host memory."""
 
     def __init__(self, model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> None:
-        assert not model.training, "cached keys are valid only without dropout"
         self.model = model
         self.settings = settings
         self.lanes = lanes
@@ -24,12 +25,11 @@ class Stream(ABC):
         self.device = model.device
         self.forget()
 
-    @torch.inference_mode()
     def forget(self) -> None:
         """Starts every lane afresh."""
-        self._forget()
+        with self._mode():
+            self._forget()
 
-    @torch.inference_mode()
     def read(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor:
         """The last layer's output [B, T, d_model] for each lane's next tokens [B, T].
 
@@ -37,7 +37,8 @@ class Stream(ABC):
         """
         starts = torch.zeros_like(tokens, dtype=torch.bool) if starts is None else starts
         chunks = self._chunks(tokens.size(1))
-        return torch.cat([self._read_chunk(tokens[:, at], starts[:, at]) for at in chunks], dim=1)
+        with self._mode():
+            return torch.cat([self._read_chunk(tokens[:, at], starts[:, at]) for at in chunks], 1)
 
     @torch.inference_mode()
     def score(self, tokens: Tensor, targets: Tensor, starts: Tensor | None = None) -> Tensor:
@@ -48,6 +49,14 @@ class Stream(ABC):
     def predict(self, tokens: Tensor) -> Tensor:
         """Reads the tokens, and gives the next one's log-probabilities [B, vocab_size]."""
         return self.model.softmax.log_probabilities(self.read(tokens)[:, -1])
+
+    def _mode(self) -> AbstractContextManager[Any]:
+        return torch.inference_mode()
+
+    def _empty_memory(self) -> Memory:
+        memory = self.model.empty_memory(self.lanes, self.mem_len, self.settings.cmem_len)
+        memory.filled.fill_(self.mem_len * self.settings.zero_memory)
+        return memory
 
     def _chunks(self, length: int) -> Iterator[slice]:
         return (slice(start, start + CHUNK) for start in range(0, length, CHUNK))

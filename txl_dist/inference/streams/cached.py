@@ -10,49 +10,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from txl_dist.config import EvalConfig, ModelConfig
+from txl_dist.config import EvalConfig
 from txl_dist.inference.streams.base import CHUNK, Stream
 from txl_dist.model import TransformerXL
-from txl_dist.model.layer import LayerCache
+from txl_dist.model.cache import KeyValueCache
 from txl_dist.model.ops import to_device
-from txl_dist.model.positions import relative_positions
 
 
 @torch.inference_mode()
 def positions_for(model: TransformerXL, window: int, clamp_len: int | None) -> list[Tensor]:
     """Each layer's `r`, for queries that see at most `window` keys."""
+    assert not model.training, "cached keys are valid only without dropout"
     like = next(model.parameters())
     distances = min(window, (clamp_len or window) + 1)
-    table = relative_positions(distances, model.config.d_model, None, like.device)
+    table = model.position_table(distances, clamp_len)
     if distances < window:
         # Taking the same row from all changes no softmax, and leaves clamped distances with none.
         table = table - table[0]
     return [layer.project_positions(table.to(like)).contiguous() for layer in model.layers]
-
-
-class _SlidingCache(LayerCache):
-    """One layer's newest keys and values, in a buffer that is compacted when it fills."""
-
-    def __init__(self, r: Tensor, config: ModelConfig, lanes: int, capacity: int) -> None:
-        self.r = r
-        self.keep = 0  # how many old rows the next queries see
-        # Stored heads first, as the CPU's attention reads them.
-        self._buffer = r.new_empty(2, config.n_head, lanes, capacity, config.d_head).transpose(1, 2)
-        self._end = 0
-
-    def update(self, new: Tensor) -> Tensor:
-        if self._end + new.size(3) > self._buffer.size(3):
-            self._buffer[:, :, :, : self.keep] = self.newest(self.keep).clone()
-            self._end = self.keep
-        self._buffer[:, :, :, self._end : self._end + new.size(3)] = new
-        self._end += new.size(3)
-        return self.newest(self.keep + new.size(3))
-
-    def select(self, lanes: Tensor) -> None:
-        self._buffer = self._buffer.transpose(1, 2)[:, :, lanes].transpose(1, 2)
-
-    def newest(self, rows: int) -> Tensor:
-        return self._buffer[:, :, :, max(self._end - rows, 0) : self._end]
 
 
 class CachedStream(Stream):
@@ -61,12 +36,8 @@ class CachedStream(Stream):
     def __init__(self, model: TransformerXL, settings: EvalConfig, lanes: int = 1) -> None:
         tgt_len, mem_len = settings.lengths
         self.window = mem_len + (0 if settings.same_length else tgt_len)  # the most keys seen
-        self.positions = positions_for(model, self.window, settings.clamp_len)
+        self._positions = positions_for(model, self.window, settings.clamp_len)
         super().__init__(model, settings, lanes)
-
-    def kept(self, rows: int) -> list[Tensor]:
-        """Each layer's newest keys and values, at most `rows` of them."""
-        return [cache.newest(rows) for cache in self._caches]
 
     def pad(self, padding: Sequence[int]) -> None:
         """Each lane's text will begin only after so many tokens, which it then does not see."""
@@ -79,7 +50,7 @@ class CachedStream(Stream):
         self.lanes = len(lanes)
         self._floor = self._floor[lanes]
         self._origin = self._origin[lanes]
-        for cache in self._caches:
+        for cache in self.caches:
             cache.select(lanes)
 
     def first_visible(self, positions: Tensor) -> Tensor:
@@ -93,10 +64,11 @@ class CachedStream(Stream):
         zeros = self.model.empty_memory(1, self.mem_len * self.settings.zero_memory, 0)
         self._floor = torch.full((self.lanes, 1), -zeros.mem_len)  # where each lane's text begins
         self._origin = torch.zeros_like(self._floor)  # of each lane's first segment
-        size = (self.lanes, self.window + CHUNK)
-        self._caches = [_SlidingCache(r, self.model.config, *size) for r in self.positions]
-        for layer, cache, rows in zip(self.model.layers, self._caches, zeros.rows, strict=True):
-            cache.update(layer.project_rows(rows))
+        free = self.window + CHUNK - zeros.mem_len
+        self.caches = [
+            KeyValueCache(r, layer.project_rows(rows).expand(-1, self.lanes, -1, -1, -1), free)
+            for r, layer, rows in zip(self._positions, self.model.layers, zeros.rows, strict=True)
+        ]
 
     def _read_chunk(self, tokens: Tensor, starts: Tensor) -> Tensor:
         positions = torch.arange(tokens.size(1)) + self.position
@@ -104,8 +76,8 @@ class CachedStream(Stream):
         first = self.first_visible(positions).maximum(floors).minimum(positions)  # padding
         self._floor = floors[:, -1:]
         oldest = int(first.min())
-        for cache in self._caches:
-            cache.keep = self.position - oldest
+        for cache in self.caches:
+            cache.keep_newest(self.position - oldest)
         self.position += tokens.size(1)
         first_key = to_device(first - oldest, self.device)
-        return self.model.forward_cached(tokens, first_key, self._caches)[-1]
+        return self.model.forward_cached(tokens, first_key, self.caches)[-1]

@@ -13,20 +13,8 @@ from txl_dist.console import log
 from txl_dist.errors import one_line
 from txl_dist.inference.streams.base import Stream
 from txl_dist.inference.streams.cached import CachedStream
+from txl_dist.model.cache import KeyValueCache
 from txl_dist.model.cuda_graph import CudaGraph
-from txl_dist.model.layer import LayerCache
-
-
-class _RingCache(LayerCache):
-    """One layer's keys and values as a ring buffer: a new token's replace the oldest, in place."""
-
-    def __init__(self, r: Tensor, rows: Tensor, slot: Tensor) -> None:
-        self.r = r
-        self._rows = rows
-        self._slot = slot
-
-    def update(self, new: Tensor) -> Tensor:
-        return self._rows.index_copy_(3, self._slot, new)
 
 
 class Decoder:
@@ -40,10 +28,12 @@ class Decoder:
         self._token = torch.zeros(stream.lanes, 1, dtype=torch.long, device=stream.device)
         self._first_key = torch.zeros_like(self._token)
         self._slot = self._token.new_zeros(1)  # of the next token
-        self._caches = [  # padded at the old end, where no query looks
-            _RingCache(r, F.pad(kv, (0, 0, stream.window - kv.size(3), 0)), self._slot)
-            for r, kv in zip(stream.positions, stream.kept(stream.window), strict=True)
-        ]
+        self._caches = []
+        for cache in stream.caches:
+            rows = cache.rows[:, :, :, -stream.window :]
+            padded = F.pad(rows, (0, 0, stream.window - rows.size(3), 0))  # where no query looks
+            self._caches.append(KeyValueCache(cache.r, padded, free=0))
+            self._caches[-1].ring_slot = self._slot
         self._run = self._captured() if self._token.is_cuda else self._step
 
     @torch.inference_mode()
@@ -72,10 +62,9 @@ class Decoder:
 
     def _step(self) -> Tensor:
         window = self._stream.window
-        order = (torch.arange(window, device=self._slot.device) - self._slot - 1) % window
-        for cache in self._caches:
-            cache.order = order
-        h = self._model.forward_cached(self._token, self._first_key, self._caches)[-1]
+        back = (self._slot - torch.arange(window, device=self._slot.device)) % window
+        distances = back.where(window - 1 - back >= self._first_key, -1)[:, None]
+        h = self._model.forward_cached(self._token, self._first_key, self._caches, distances)[-1]
         return self._model.softmax.log_probabilities(h[:, 0])
 
 

@@ -1,4 +1,10 @@
-"""Engines: backward, step, and state in or out by parameter name. They hide ZeRO and precision."""
+"""Engines: backward, step, and state in or out by parameter name. They hide ZeRO and precision.
+
+FastZeroEngine     DeepSpeed's ZeRO 1 and 2, with our reduction and overflow check: the default
+StockZeroEngine    DeepSpeed's ZeRO as it ships: stage 3, offload, or `engine.fast_update=false`
+ReplicatedEngine   DeepSpeed at stage 0
+FairScaleEngine    FairScale's stages 1 and 2
+"""
 
 import os
 from functools import partial
@@ -7,7 +13,7 @@ import torch
 
 from txl_dist.model import TransformerXL
 from txl_dist.train.engines.base import Engine, EngineSetup
-from txl_dist.train.engines.deepspeed_config import uses_sharded_engine
+from txl_dist.train.engines.deepspeed_config import uses_fast_update
 from txl_dist.train.optim.build import OptimizerBuilder, build_optimizer
 
 
@@ -32,8 +38,12 @@ def _engine_class(setup: EngineSetup) -> type[Engine]:
 
         return FairScaleEngine
     os.environ.setdefault("DS_ACCELERATOR", setup.device.type)  # read on import
-    from txl_dist.train.engines.deepspeed_engine import ReplicatedEngine, ShardedEngine, ZeroEngine
+    from txl_dist.train.engines.deepspeed_engine import (
+        FastZeroEngine,
+        ReplicatedEngine,
+        StockZeroEngine,
+    )
 
-    if uses_sharded_engine(setup):
-        return ShardedEngine
-    return ZeroEngine if setup.engine.zero_stage else ReplicatedEngine
+    if uses_fast_update(setup):
+        return FastZeroEngine
+    return StockZeroEngine if setup.engine.zero_stage else ReplicatedEngine

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from txl_dist.checkpoint.format import WEIGHTS
+from txl_dist.checkpoint.format import WEIGHTS, OptimizerLayout
 from txl_dist.config import EngineConfig, OptimConfig
+from txl_dist.errors import UserError
 from txl_dist.model import Memory, TransformerXL
 from txl_dist.model.ops import DTYPES
 from txl_dist.train.engines.flat import FlatModel
@@ -18,7 +19,7 @@ from txl_dist.train.engines.guard import Counters, UpdateGuard
 from txl_dist.train.engines.layer_norms import LayerNorms
 from txl_dist.train.engines.whole import Shard, WholeParameters, places_in_chunks
 from txl_dist.train.optim.build import OptimizerBuilder, build_checked
-from txl_dist.train.optim.trial import classify_groups
+from txl_dist.train.optim.sharding import mark_elementwise_groups
 from txl_dist.train.task import Losses
 
 
@@ -37,6 +38,7 @@ class EngineSetup:
     cuda_graphs: bool = False
     batch_size: int | None = None  # over all ranks; by default, all micro-batches are full
     layer_norms: bool = False
+    saved_state: OptimizerLayout | None = None  # in the checkpoint that the run resumes from
 
     def describe(self, attention: str) -> str:
         return (
@@ -80,18 +82,23 @@ class Engine(ABC):
         self.parameters = dict(model.named_parameters())
         # Its groups soon hold this rank's share of the fp32 weights instead.
         self.optimizer = build_checked(build, model, setup.optim)
-        self.state_kinds = classify_groups(self.optimizer)  # such as "exp_avg"
+        names: dict[Tensor, str] = {weight: name for name, weight in self.parameters.items()}
+        self.state_kinds = mark_elementwise_groups(self.optimizer, names, setup.saved_state)
         groups = self.optimizer.param_groups
         for group in groups:  # the schedule scales all groups' rates alike
             group["lr_ratio"] = group["lr"] / setup.optim.lr if setup.optim.lr else 1.0
-        self.whole = WholeParameters(self.optimizer, {p: n for n, p in self.parameters.items()})
+        self.whole = WholeParameters(self.optimizer, names)
         for module in model.modules():  # of a user's layer; DeepSpeed does not see into `flat`
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(setup.device))
         self.guard = UpdateGuard(
             setup.optim.clip, setup.precision == "fp16", setup.device, setup.optim.spike_threshold
         )
+        self.layer_norms: LayerNorms | None = None
+        self._step_depth = 0  # a subclass's step that calls its parent's runs the hooks twice
         self.guard.attach(self.optimizer)
+        self.optimizer.register_step_pre_hook(self._before_optimizer_step)
+        self.optimizer.register_step_post_hook(self._after_optimizer_step)
 
         dtype = DTYPES[setup.precision] if autocast and setup.precision != "fp32" else None
         mode = torch.autocast(setup.device.type, dtype, enabled=dtype is not None)
@@ -138,6 +145,8 @@ class Engine(ABC):
     def discard_gradients(self) -> None:
         """Forgets a step that an error cut short."""
         self.module.zero_grad()
+        self._step_depth = 0
+        self.optimizer.param_groups = self._groups  # a step swaps them for a while
 
     def local_state(self) -> list[Tensor]:
         """Every tensor on this rank that an update changes."""
@@ -174,6 +183,20 @@ class Engine(ABC):
                     step.fill_(counters.updates) if isinstance(step, Tensor) else counters.updates
                 )
 
+    def _before_optimizer_step(self, *hook_arguments: object) -> None:
+        self._step_depth += 1
+        if self._step_depth == 1:
+            if self.layer_norms:
+                self.layer_norms.before_step()
+            self.whole.before_step()
+            self.guard.before_step(self.optimizer)  # last, to see whole parameters' gradients
+
+    def _after_optimizer_step(self, *hook_arguments: object) -> None:
+        self._step_depth -= 1
+        if self._step_depth == 0:
+            self.guard.after_step()
+            self.whole.after_step()
+
     def _names_with(self, kind: str) -> list[str]:
         return [name for name in self.parameters if kind == WEIGHTS or name not in self.whole]
 
@@ -194,7 +217,7 @@ class Engine(ABC):
         if self.flat:  # the library has moved and cast the flat tensors
             self.flat.share_memory_with_model()
         self.whole.share_out(shards, self.setup.device)
-        self.whole.attach()
+        self._groups = self.optimizer.param_groups
         names: dict[Tensor, str] = {weight: name for name, weight in self.parameters.items()}
         wanted = self.setup.layer_norms
         self.layer_norms = LayerNorms(self.optimizer, shards, names) if wanted else None
@@ -215,6 +238,11 @@ class Engine(ABC):
         self.step(lr=0.0)
         self.whole.is_priming = False
         for state in self._elementwise_states():
+            if (found := state.keys() - {"step"}) != set(self.state_kinds):
+                raise UserError(
+                    f"{type(self.optimizer).__name__} has the state {sorted(found)}, but its "
+                    f"groups declare {sorted(self.state_kinds)}, or another optimizer saved that."
+                )
             for kind in self.state_kinds:
                 state[kind].zero_()  # weight decay has touched them
         self.load_counters(fresh)

@@ -21,13 +21,33 @@ _RESERVED = {
 }
 
 
-def uses_sharded_engine(setup: EngineSetup) -> bool:
-    """Whether ZeRO runs as `ShardedEngine`, which does its own reduction and loss scaling."""
+def uses_fast_update(setup: EngineSetup) -> bool:
+    """Whether ZeRO runs as `FastZeroEngine`, which does its own reduction and loss scaling."""
+    engine = setup.engine
+    if engine.fast_update is True and (key := _users_loss_scaling(setup)):
+        raise UserError(
+            f"--deepspeed_config sets {key}, which only DeepSpeed's own update follows. "
+            "Remove it, or set engine.fast_update=false."
+        )
+    return engine.can_update_fast and bool(engine.fast_update) and not _users_loss_scaling(setup)
+
+
+def describe_update(setup: EngineSetup) -> str:
+    """Whose code reduces, checks and clips the gradients, for the run's first lines."""
+    engine = setup.engine
+    if uses_fast_update(setup):
+        return "txl_dist's reduction and overflow check (engine.fast_update), DeepSpeed's step"
+    if engine.name == "fairscale" or engine.zero_stage == 0:
+        library = "FairScale" if engine.name == "fairscale" else "DeepSpeed"
+        return f"{library}'s reduction and step, txl_dist's overflow check"
+    key = _users_loss_scaling(setup)
+    return "DeepSpeed as it ships" + f", since --deepspeed_config sets {key}" * bool(key)
+
+
+def _users_loss_scaling(setup: EngineSetup) -> str | None:
     given = _flatten(setup.deepspeed_extras).keys() - {"fp16.enabled"}
-    users_scaling = setup.precision == "fp16" and any(name.startswith("fp16.") for name in given)
-    return (
-        setup.engine.zero_stage in (1, 2) and setup.engine.offload == "none" and not users_scaling
-    )
+    keys = sorted(name for name in given if name.startswith("fp16."))
+    return keys[0] if keys and setup.precision == "fp16" else None
 
 
 def accumulate_dtype(setup: EngineSetup) -> str:
@@ -65,7 +85,7 @@ def deepspeed_config(setup: EngineSetup, world_size: int, parameters: int) -> di
     if setup.engine.zero_stage == 0:  # under autocast, and clipped by UpdateGuard
         settings |= {"gradient_clipping": 0.0, "bf16.enabled": False, "fp16.enabled": False}
         settings.pop(_ACCUMULATE_DTYPE, None)  # its gradients are always fp32
-    elif uses_sharded_engine(setup):
+    elif uses_fast_update(setup):
         settings |= {"gradient_clipping": 0.0, "zero_optimization.compute_grad_norm": False}
         settings |= {"fp16.loss_scale": 1.0}
         settings.pop(_ACCUMULATE_DTYPE, None)  # DeepSpeed would replace ZeRO by another optimizer
@@ -106,7 +126,7 @@ def _defaults(setup: EngineSetup, parameters: int) -> dict[str, Any]:
         "fp16.loss_scale_window": LOSS_SCALE_WINDOW,
         "fp16.hysteresis": 1,
         # With the backward pass. DeepSpeed's own reduction can do so only on a GPU.
-        "zero_optimization.overlap_comm": setup.device.type == "cuda" or uses_sharded_engine(setup),
+        "zero_optimization.overlap_comm": setup.device.type == "cuda" or uses_fast_update(setup),
         "zero_optimization.use_multi_rank_bucket_allreduce": False,  # it would send twice as much
         "zero_optimization.reduce_bucket_size": bucket,
         "zero_optimization.allgather_bucket_size": LARGEST_BUCKET,

@@ -1,16 +1,13 @@
 """Training on DeepSpeed: ZeRO stages 1 to 3, and stage 0 as plain data parallelism.
 
-`ReplicatedEngine` and `ShardedEngine` never read from the device. `ZeroEngine` does, at every step.
+`ReplicatedEngine` and `FastZeroEngine` never read from the device. `StockZeroEngine` does.
 """
 
 import logging
 import math
 import os
 import warnings
-from contextlib import suppress
-from importlib import import_module
 from typing import Any
-from unittest import mock
 
 import deepspeed
 import torch
@@ -24,6 +21,7 @@ from txl_dist.checkpoint.format import WEIGHTS
 from txl_dist.errors import UserError
 from txl_dist.model import Memory, TransformerXL
 from txl_dist.model.ops import DTYPES
+from txl_dist.train.engines import deepspeed_internals as internals
 from txl_dist.train.engines.base import Engine, EngineSetup, Forward
 from txl_dist.train.engines.deepspeed_config import accumulate_dtype, deepspeed_config
 from txl_dist.train.engines.guard import Counters, total_norm
@@ -42,18 +40,10 @@ def _initialize(module: nn.Module, optimizer: torch.optim.Optimizer, setup: Engi
     # About the names of the collectives that DeepSpeed calls, and once from every rank.
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
     warnings.filterwarnings("ignore", r"barrier\(\): using the device")  # it is this rank's
-    # Declares none of DeepSpeed's compiled ops available. Otherwise it probes for each, and on a
-    # CPU spends a minute compiling a shared-memory op that gloo can do without.
-    deepspeed.ops.__compatible_ops__ = {}
     os.environ["LOCAL_RANK"] = str(setup.device.index or 0)  # DeepSpeed's choice of device
     os.environ.pop("OMPI_COMM_WORLD_LOCAL_RANK", None)  # it would insist that the two agree
-    # These may still refer to the process group of an earlier run in this process.
-    deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
+    internals.prepare_process()
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
-
-    # DeepSpeed imports its Muon, whose `torch.compile` would spend seconds importing Inductor.
-    with suppress(ImportError), mock.patch.object(torch, "compile", _uncompiled):
-        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
     config = deepspeed_config(
         setup, dist.get_world_size(), sum(map(torch.numel, module.parameters()))
@@ -64,10 +54,6 @@ def _initialize(module: nn.Module, optimizer: torch.optim.Optimizer, setup: Engi
         name = ".".join(map(str, error.errors()[0]["loc"]))
         problem = error.errors()[0]["msg"]
         raise UserError(f"--deepspeed_config: DeepSpeed refuses {name}: {problem}.") from None
-
-
-def _uncompiled(function: Any = None, **options: Any) -> Any:
-    return function or _uncompiled
 
 
 def _forward_and_backward(
@@ -104,7 +90,7 @@ class ReplicatedEngine(Engine):
         return norm
 
 
-class ShardedEngine(Engine):
+class FastZeroEngine(Engine):
     """Stages 1 and 2, with gradients reduced by `GradientReducer` and checked by `UpdateGuard`.
 
     DeepSpeed shards the fp32 masters and the optimizer's state, steps, and all-gathers weights.
@@ -113,15 +99,9 @@ class ShardedEngine(Engine):
     def __init__(self, model: TransformerXL, setup: EngineSetup, build: OptimizerBuilder) -> None:
         super().__init__(model, setup, build)
         self._engine = _initialize(self.module, self.optimizer, setup)
-        self._zero = self._engine.optimizer
-        self._groups = self.optimizer.param_groups
         flats = list(self.module.parameters())
-        self._master_of = dict(zip(flats, self._zero.single_partition_of_fp32_groups, strict=True))
-
-        for hook in self._zero._grad_acc_hooks:
-            hook.remove()
-        self._engine.enable_backward_allreduce = False
-        self._zero.check_grad_overflow = False  # in fp16 it has no setting
+        self._master_of = dict(zip(flats, internals.fp32_shards(self._engine), strict=True))
+        internals.turn_off_reduction_and_overflow_check(self._engine)
         self._reducer = GradientReducer(
             flats,
             reduce_dtype=self._engine.communication_data_type,
@@ -133,7 +113,6 @@ class ShardedEngine(Engine):
     def discard_gradients(self) -> None:
         super().discard_gradients()
         self._reducer.discard()
-        self.optimizer.param_groups = self._groups  # DeepSpeed swaps them while it steps
 
     def _forward_and_backward(
         self, forward: Forward, weight: float, last: bool
@@ -148,7 +127,7 @@ class ShardedEngine(Engine):
         if dist.get_world_size() > 1:
             dist.all_reduce(squared)
         norm = self.guard.prepare(squared.sqrt())
-        self._zero.averaged_gradients.update({i: [shard] for i, shard in enumerate(shards)})
+        internals.set_reduced_gradients(self._engine, shards)
         self._engine.step()
         return norm
 
@@ -166,26 +145,23 @@ class ShardedEngine(Engine):
         self._own_share(parameter, kind).copy_(value.chunk(dist.get_world_size())[dist.get_rank()])
 
 
-class ZeroEngine(Engine):
-    """ZeRO as DeepSpeed ships it, for stage 3, offload, and a user's own loss scaling."""
+class StockZeroEngine(Engine):
+    """ZeRO as DeepSpeed ships it, whose host reads each step's norm and overflow flag."""
 
     def __init__(self, model: TransformerXL, setup: EngineSetup, build: OptimizerBuilder) -> None:
         super().__init__(model, setup, build)
         self._engine = _initialize(self.module, self.optimizer, setup)
-        self._scaler = self._engine.optimizer.loss_scaler
-        self._scaler.raise_error_at_min_scale = False  # the trainer decides when a run has diverged
-        self.guard.loss_scale.fill_(self._scaler.cur_scale)
-        self.guard.norm_in_step = lambda: self._on_device(self._engine.optimizer._global_grad_norm)
+        internals.go_on_at_least_loss_scale(self._engine)  # the trainer judges divergence
+        self.guard.loss_scale.fill_(internals.loss_scale(self._engine))
+        self.guard.norm_in_step = lambda: self._on_device(internals.norm_within_step(self._engine))
         self._init_optimizer_state(self._shards())
-        if self.flat:  # DeepSpeed links the state after the first group's step, before the others'
-            self._engine.optimizer._relink_hp_params_optimizer_state()
+        if self.flat:
+            internals.link_optimizer_state(self._engine)
 
     def load_counters(self, counters: Counters) -> None:
         super().load_counters(counters)
-        if self._scaler.dynamic:
-            self._scaler.cur_scale = float(self.guard.loss_scale)
-            self._scaler.cur_iter = counters.steps_since_overflow
-            self._scaler.last_overflow_iter = -1
+        scale = float(self.guard.loss_scale)
+        internals.set_loss_scale(self._engine, scale, counters.steps_since_overflow)
 
     def _forward_and_backward(
         self, forward: Forward, weight: float, last: bool
@@ -194,26 +170,21 @@ class ZeroEngine(Engine):
 
     def _step(self) -> Tensor:
         self._engine.step()
-        self.guard.loss_scale.fill_(self._scaler.cur_scale)
+        self.guard.loss_scale.fill_(internals.loss_scale(self._engine))
         applied = self._engine.was_step_applied()
         return self._on_device(self._engine.get_global_grad_norm() if applied else math.inf)
 
     def _shards(self) -> list[Shard]:
-        optimizer = self._engine.optimizer
         if self.flat:
-            return self._flat_shards(optimizer.single_partition_of_fp32_groups)
-        # Stage 3 pads each parameter to equal parts, and a shard joins one part of each.
+            return self._flat_shards(internals.fp32_shards(self._engine))
         name_of = {parameter: name for name, parameter in self.parameters.items()}
         ranks = range(dist.get_world_size())
         shards = []
-        for tensor, parameters in zip(
-            optimizer.fp32_partitioned_groups_flat, optimizer.fp16_groups, strict=True
-        ):
+        for tensor, parts in internals.stage_3_shards(self._engine):
             places = {}
             start = 0
-            for parameter in parameters:
-                size = parameter.partition_numel()
-                counts = [min(max(parameter.ds_numel - rank * size, 0), size) for rank in ranks]
+            for parameter, elements, size in parts:
+                counts = [min(max(elements - rank * size, 0), size) for rank in ranks]
                 places[name_of[parameter]] = Place(start, counts)
                 start += size
             shards.append(Shard(tensor, places))

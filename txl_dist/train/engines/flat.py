@@ -22,7 +22,7 @@ from torch.func import functional_call
 
 from txl_dist.model import TransformerXL
 from txl_dist.model.adaptive import cross_entropy
-from txl_dist.model.layer import Layers
+from txl_dist.model.layer import Context, Layers
 from txl_dist.model.ops import seeded_dropout
 
 ALIGNMENT = 8  # elements: GPU kernels want each tensor to start at a multiple of 16 bytes
@@ -102,20 +102,10 @@ class FlatLayers(Layers):
         self.packed: list[Packed] = []  # of each block
         self.run_block = run_block
 
-    def forward(  # type: ignore[override]
-        self,
-        h: Tensor,
-        memories: Sequence[Tensor],
-        positions: Tensor,
-        first_key: Tensor,
-        u_and_v: Tensor | None,
-        seeds: Tensor | None,
-    ) -> list[Tensor]:
+    def forward(self, h: Tensor, contexts: Sequence[Context]) -> list[Tensor]:
         outputs = [h]
         for span, block, packed in zip(self.spans, self.blocks, self.packed, strict=True):
-            own_seeds = None if seeds is None else seeds[span]
-            inputs = (outputs[-1], memories[span], positions, first_key, u_and_v, own_seeds)
-            outputs += self.run_block(block, packed, *inputs)
+            outputs += self.run_block(block, packed, outputs[-1], contexts[span])
         return outputs[1:]
 
 

@@ -54,20 +54,22 @@ class UpdateGuard:
 
     def attach(self, optimizer: torch.optim.Optimizer) -> None:
         """A fused optimizer applies `prepare`'s decision itself. For any other, the host does."""
-        self._decision: dict[str, Any] = {}
+        self._is_fused = all(group.get("fused") for group in optimizer.param_groups)
+        # As torch's GradScaler drives a fused optimizer, by two attributes.
+        self._decision: dict[str, Any] = vars(optimizer) if self._is_fused else {}
         self._skipped: dict[Tensor, Tensor] = {}
-        if self._spikes:
-            optimizer.register_step_pre_hook(self._skip_if_spike)
-        if all(group.get("fused") for group in optimizer.param_groups):
-            self._decision = vars(optimizer)  # as torch's GradScaler drives it, by two attributes
-        else:
-            optimizer.register_step_pre_hook(self._unscale_or_skip)
-            optimizer.register_step_post_hook(self._return_gradients)
 
-    def _skip_if_spike(self, *arguments: object) -> None:
-        if self.norm_in_step:  # on the host, where an offloaded optimizer runs
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._spikes and self.norm_in_step:  # on the host, where an offloaded optimizer runs
             skip = self._judge(self.norm_in_step()).float().cpu()
             self._decision.update(grad_scale=torch.ones(()), found_inf=skip)
+        if self._decision and not self._is_fused:
+            self._unscale_or_skip(optimizer)
+
+    def after_step(self) -> None:
+        for parameter, gradient in self._skipped.items():  # FairScale's are views of its buckets
+            parameter.grad = gradient
+        self._skipped.clear()
 
     def _judge(self, norm: Tensor) -> Tensor:
         """Whether the update must be skipped."""
@@ -75,19 +77,14 @@ class UpdateGuard:
             self._is_spike.copy_(self._spikes.is_spike(norm))
         return ~norm.isfinite() | self._is_spike
 
-    def _unscale_or_skip(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
-        for group in optimizer.param_groups if self._decision else ():
+    def _unscale_or_skip(self, optimizer: torch.optim.Optimizer) -> None:
+        for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if self._decision["found_inf"]:  # a parameter without a gradient is not updated
                     self._skipped[parameter] = parameter.grad
                     parameter.grad = None
                 else:
                     parameter.grad /= self._decision["grad_scale"]
-
-    def _return_gradients(self, *arguments: object) -> None:
-        for parameter, gradient in self._skipped.items():  # FairScale's are views of its buckets
-            parameter.grad = gradient
-        self._skipped.clear()
 
     def prepare(self, scaled_norm: Tensor) -> Tensor:
         """Has the optimizer's next step unscale and clip, or do nothing. Returns the true norm.

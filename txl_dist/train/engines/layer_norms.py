@@ -15,17 +15,15 @@ from txl_dist.train.engines.whole import Shard
 
 
 class LayerNorms:
-    """Wraps an optimizer's step. It sums squares on the device, and only `read` waits for them."""
+    """Sums squares on the device before each optimizer step. Only `read` waits for them."""
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, shards: Sequence[Shard], names: Mapping[Tensor, str]
     ) -> None:
         self._optimizer = optimizer
-        self._plain_step = optimizer.step
         self._shards = {shard.tensor: shard for shard in shards}
         self._names = names  # of parameters that the library leaves whole
         self._squares: dict[str, Tensor] = {}  # of each parameter's weights and gradient
-        optimizer.step = self._step  # type: ignore[method-assign, assignment]
 
     def read(self, norm: Tensor, group: Group) -> dict[str, float]:
         """By tag, before the latest update, whose gradient had this norm. Call it on all ranks."""
@@ -44,7 +42,7 @@ class LayerNorms:
             )
         }
 
-    def _step(self) -> None:
+    def before_step(self) -> None:
         for tensor in (p for group in self._optimizer.param_groups for p in group["params"]):
             both = [tensor.detach(), tensor.grad]
             shard = self._shards.get(tensor)
@@ -55,7 +53,6 @@ class LayerNorms:
                 span = slice(start, start + counts[dist.get_rank()])
                 if span.stop > span.start:
                     self._note(name, [shard.own_part(x)[span] for x in both])
-        self._plain_step()
 
     def _note(self, name: str, both: Sequence[Tensor]) -> None:
         squares = torch.stack([total_norm([x]) for x in both]).square()

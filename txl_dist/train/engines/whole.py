@@ -16,8 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from txl_dist.train.optim.state import flatten_state, unflatten_state
-from txl_dist.train.optim.trial import ParamGroup, changed_settings
+from txl_dist.train.optim.state import ParamGroup, changed_settings, flatten_state, unflatten_state
 
 
 class Place(NamedTuple):
@@ -113,7 +112,7 @@ class WholeParameters:
         self._groups: dict[str, ParamGroup] = {}
         self._exchanges: dict[Tensor, _Exchange] = {}
         self._name_of: dict[Tensor, str] = {}
-        self._plain_step = optimizer.step
+        self._within_step: tuple[list[ParamGroup], list[_Exchange]] = ([], [])
         self.is_priming = False
 
     def __contains__(self, name: str) -> bool:
@@ -152,10 +151,6 @@ class WholeParameters:
             exchange = self._exchanges[shard.tensor] = _Exchange(shard, owned, device)
             exchange.to_owners(shard.tensor, self._own_weights(exchange))
 
-    def attach(self) -> None:
-        if self._first_groups:
-            self._optimizer.step = self._step  # type: ignore[method-assign, assignment]
-
     def state(self) -> dict[str, Tensor]:
         """The optimizer's state for this rank's parameters."""
         tensors: dict[str, Tensor] = {}
@@ -178,29 +173,34 @@ class WholeParameters:
     def _own_weights(self, exchange: _Exchange) -> list[Tensor]:
         return [self.weights[name] for name in exchange.owned[dist.get_rank()]]
 
-    def _step(self) -> None:
-        """The optimizer's step, on whichever groups the library has left in it for now."""
+    @torch.no_grad()
+    def before_step(self) -> None:
+        """Swaps whole parameters in, for whichever groups the library has left in the optimizer."""
+        if not self._first_groups:
+            return
         groups = self._optimizer.param_groups
         # A CUDA graph needs a fused optimizer's state to exist. Any other starts its own.
         due = [g for g in groups if g["elementwise"] or g.get("fused") or not self.is_priming]
         exchanges = [e for g in due for p in g["params"] if (e := self._exchanges.get(p))]
-        with torch.no_grad():
-            for exchange in exchanges:
-                own = self._own_weights(exchange)
-                for weight in own:
-                    weight.grad = torch.empty_like(weight)
-                exchange.to_owners(_gradient(exchange.shard.tensor), list(map(_gradient, own)))
+        for exchange in exchanges:
+            own = self._own_weights(exchange)
+            for weight in own:
+                weight.grad = torch.empty_like(weight)
+            exchange.to_owners(_gradient(exchange.shard.tensor), list(map(_gradient, own)))
         self._optimizer.param_groups = [own for group in due for own in self._split(group)]
-        try:
-            self._plain_step()
-        finally:
-            self._optimizer.param_groups = groups
-        with torch.no_grad():
-            for exchange in exchanges:
-                own = self._own_weights(exchange)
-                exchange.to_shards(own)
-                for weight in own:
-                    weight.grad = None
+        self._within_step = (groups, exchanges)
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        """Sends the new weights back to the shards."""
+        if not self._first_groups:
+            return
+        self._optimizer.param_groups, exchanges = self._within_step
+        for exchange in exchanges:
+            own = self._own_weights(exchange)
+            exchange.to_shards(own)
+            for weight in own:
+                weight.grad = None
 
     def _split(self, group: ParamGroup) -> Iterator[ParamGroup]:
         if group["elementwise"]:

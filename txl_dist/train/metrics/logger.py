@@ -9,16 +9,17 @@ import numpy as np
 from torch import Tensor
 
 from txl_dist.analysis.attention import Observation
+from txl_dist.checkpoint.run_dir import RunDir
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config, to_yaml
+from txl_dist.config.schedule import StepRange, learning_rate
 from txl_dist.console import log, survived
 from txl_dist.data.corpus import Corpus
 from txl_dist.inference.evaluate import Score, in_metric
 from txl_dist.model.counts import training_flops_per_token
-from txl_dist.train.engines.guard import Counters
 from txl_dist.train.metrics.throughput import ThroughputMeter, peak_flops, peak_memory_gib
 from txl_dist.train.metrics.writers import LogWriter
-from txl_dist.train.run_dir import RunDir
+from txl_dist.train.state import TrainState
 
 
 class MetricsLogger:
@@ -29,16 +30,16 @@ class MetricsLogger:
         config: Config,
         corpus: Corpus,
         group: Group,
-        steps: range,
-        precision: str,
-        spikes: int,
+        steps: StepRange,
+        state: TrainState,
         run_dir: RunDir,
     ) -> None:
         self._group = group
         self._metric = corpus.tokenizer.metric
         self._caveat = corpus.caveat
-        self._spikes = spikes  # those that have been reported
-        self._steps = config.train.steps
+        self._spikes = state.engine.counters.spikes  # those that have been reported
+        self._steps = steps
+        self._every = config.log.every
         self._tokens_per_step = config.train.batch_size * config.train.tgt_len
         self._has_explained_bpb = False
         self._last_validation: dict[str, float] = {}
@@ -51,27 +52,25 @@ class MetricsLogger:
         self._started = time.monotonic() - self.already_logged.get("progress/wall_s", 0)
         self._last_progress = self.already_logged.get("step")
         self._tokens_before = self.already_logged.get(
-            "progress/tokens", (steps.start - 1) * self._tokens_per_step
+            "progress/tokens", steps.first * self._tokens_per_step
         )
-        self._first_step = steps.start - 1
         self._pace_from: tuple[int, float] | None = None
         self.meter = ThroughputMeter(
             tokens_per_step=self._tokens_per_step,
             flops_per_token=training_flops_per_token(config),
-            peak=group.world_size * peak_flops(group.device, precision),
+            peak=group.world_size * peak_flops(group.device, state.engine.setup.precision),
         )
 
-    def training(
-        self,
-        step: int,
-        losses: Mapping[str, float],
-        lr: float,
-        norm: Tensor | None,
-        counters: Counters,
-        forward_s: float,
-        layer_norms: Mapping[str, float],
-    ) -> str:
-        """Logs a step. Returns a note for the progress bar."""
+    def is_due(self, step: int) -> bool:
+        return step % self._every == 0 or step == self._steps.last
+
+    def training(self, state: TrainState, losses: Mapping[str, float], norm: Tensor | None) -> str:
+        """Logs the latest step. Returns a note for the progress bar."""
+        step = state.step
+        lr = learning_rate(self._steps.optim, step, self._steps.total)
+        counters = state.engine.counters
+        by_layer = state.engine.layer_norms
+        layer_norms = by_layer.read(norm, self._group) if by_layer and norm is not None else {}
         values = {
             "train/loss": losses["loss"],
             f"train/{self._metric}": in_metric(losses["loss"], self._metric),
@@ -81,7 +80,7 @@ class MetricsLogger:
             "optim/loss_scale": counters.loss_scale or 1.0,
             "optim/skipped_steps": counters.skipped,
             **layer_norms,
-            **self._performance(forward_s),
+            **self._performance(state.train_step.forward_seconds()),
             **self._progress(step),
         }
         self._step_without_save_s = 0 if self._unlogged_save_s else step
@@ -94,7 +93,7 @@ class MetricsLogger:
         parts = [self._format(values, "train"), f"lr {lr:.3g}"]
         parts += [] if norm is None else [f"norm {values['optim/grad_norm']:.3g}"]
         parts += [speed, f"{timedelta(seconds=round(left))} left"]
-        _line(f"step {step:,}/{self._steps:,}: {'  '.join(parts)}")
+        _line(f"step {step:,}/{self._steps.total:,}: {'  '.join(parts)}")
         if spikes := counters.spikes - self._spikes:
             self._spikes = counters.spikes
             log.warning(f"step {step:,}: skipped {spikes} update(s) for a spike in the gradient.")
@@ -161,12 +160,12 @@ class MetricsLogger:
         quoted = values.get(f"{tag}/{self._metric}") or in_metric(loss, self._metric)
         return f"loss {loss:.4f}  {self._metric} {quoted:.3f}"
 
-    def _open(self, config: Config, steps: range, run_dir: RunDir) -> dict[str, float]:
-        self._logs = LogWriter(run_dir, steps.start - 1)
-        if steps:
+    def _open(self, config: Config, steps: StepRange, run_dir: RunDir) -> dict[str, float]:
+        self._logs = LogWriter(run_dir, steps.first)
+        if steps.last > steps.first:
             # At the next step, so that a restart replaces it.
-            self._logs.text(steps.start, "config", to_yaml(config))
-            self._logs.hyperparameters(steps.start, config.public().flat())
+            self._logs.text(steps.first + 1, "config", to_yaml(config))
+            self._logs.hyperparameters(steps.first + 1, config.public().flat())
         return self._logs.at_resumed_step
 
     def _progress(self, step: int) -> dict[str, float]:
@@ -174,7 +173,7 @@ class MetricsLogger:
         if step == self._last_progress:
             return {}
         self._last_progress = step
-        tokens = self._tokens_before + (step - self._first_step) * self._tokens_per_step
+        tokens = self._tokens_before + (step - self._steps.first) * self._tokens_per_step
         return {"progress/wall_s": time.monotonic() - self._started, "progress/tokens": tokens}
 
     def _seconds_left(self, step: int, step_s: float) -> float:
@@ -182,7 +181,7 @@ class MetricsLogger:
         if self._pace_from:
             step_s = (time.monotonic() - self._pace_from[1]) / (step - self._pace_from[0])
         self._pace_from = self._pace_from or (step, time.monotonic())
-        return (self._steps - step) * step_s
+        return (self._steps.total - step) * step_s
 
     def _performance(self, forward_s: float) -> dict[str, float]:
         """All ranks wait for the slowest, so it shows only in the work that waits for no other."""

@@ -8,7 +8,6 @@ import textwrap
 import time
 from collections import defaultdict
 from contextlib import suppress
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -18,8 +17,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
+from txl_dist.checkpoint.run_dir import METRICS, TENSORBOARD, RunDir
 from txl_dist.console import log
-from txl_dist.train.run_dir import METRICS, TENSORBOARD, RunDir
 
 
 class LogWriter:
@@ -104,14 +103,6 @@ class LogWriter:
     def _add_event(self, event: Event) -> None:
         event.wall_time = time.time()
         RecordWriter(self).write(event.SerializeToString())
-
-
-def last_logged_step(run_folder: Path) -> int:
-    with suppress(FileNotFoundError):
-        for line in reversed((run_folder / METRICS).read_bytes().splitlines()):
-            with suppress(ValueError, KeyError, TypeError):
-                return int(json.loads(line)["step"])
-    return 0
 
 
 def _rewind_metrics(file: IO[bytes], step: int) -> dict[str, float]:

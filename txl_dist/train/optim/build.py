@@ -1,5 +1,6 @@
 """Builds the optimizer, on the model's own parameters. An engine then shards it."""
 
+import inspect
 from collections.abc import Callable
 
 import torch
@@ -21,9 +22,8 @@ def build_optimizer(
     if optim.name not in ("adam", "adamw"):
         return plugins.resolve("optim.name", optim.name)(model, optim)
     kind = torch.optim.AdamW if optim.name == "adamw" else torch.optim.Adam
-    groups = [{"params": model.parameters(), "elementwise": True}]
     betas = (optim.beta1, optim.beta2)
-    return kind(groups, optim.lr, betas, optim.eps, optim.weight_decay, fused=True)
+    return kind(model.parameters(), optim.lr, betas, optim.eps, optim.weight_decay, fused=True)
 
 
 def build_checked(
@@ -51,4 +51,11 @@ def build_checked(
             f"{type(optimizer).__name__} cannot be sharded: it must create its state in its first "
             "step, and not in its constructor."
         )
+    if any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values()):
+        raise UserError(
+            f"{type(optimizer).__name__} cannot be sharded: it wraps another optimizer."
+        )
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise UserError(f"{type(optimizer).__name__} needs a closure, which no step here has.")
     return optimizer

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from txl_dist.config import OptimConfig
+from txl_dist.train.optim.state import DECLARATION
 
 QUINTIC = (3.4445, -4.7750, 2.0315)  # Jordan's: the steepest at 0 that keeps values near 1
 ITERATIONS = 5
@@ -40,11 +41,11 @@ class Muon(torch.optim.Optimizer):
             for name, module in model.named_modules()
             if isinstance(module, nn.Linear) and name.startswith(("layers.", "compressors."))
         }
-        groups = [
-            {"params": [p for p in model.parameters() if p in matrices], "elementwise": False},
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in model.parameters() if p in matrices]},
             {
                 "params": [p for p in model.parameters() if p not in matrices],
-                "elementwise": True,
+                DECLARATION: ["exp_avg", "exp_avg_sq"],
                 "lr": optim.lr * optim.adam_lr_ratio,
             },
         ]
@@ -57,7 +58,7 @@ class Muon(torch.optim.Optimizer):
         decision = {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
-            if group["elementwise"]:
+            if DECLARATION in group:
                 self._adamw(weights, group["lr"], decision)
             else:
                 for weight in weights:

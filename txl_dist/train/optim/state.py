@@ -9,6 +9,15 @@ from torch import Tensor
 
 from txl_dist.errors import UserError
 
+ParamGroup = dict[str, Any]
+DECLARATION = "elementwise_state"  # an elementwise group's key, with the names of its state
+
+
+def changed_settings(group: ParamGroup, first: ParamGroup) -> ParamGroup:
+    """What an optimizer has itself stored in a group that began as `first`."""
+    ours = ("params", "lr", "capturable")
+    return {k: v for k, v in group.items() if k not in ours and v is not first.get(k, first)}
+
 
 def flatten_state(name: str, state: Any) -> dict[str, Tensor]:
     """`NAME/0`, `NAME/1`, ... are its tensors, and `NAME/json` the bytes of all the rest."""

@@ -8,19 +8,19 @@ from typing import Any
 from torch import Tensor
 
 from txl_dist.checkpoint.format import SavedModel
+from txl_dist.checkpoint.run_dir import trace_name
 from txl_dist.config import Config
+from txl_dist.config.schedule import last_held_step, learning_rate, steps_in_update
 from txl_dist.console import log
 from txl_dist.data.corpus import Corpus
 from txl_dist.errors import UserError
 from txl_dist.files import user_path
 from txl_dist.model.compression import initial_weights
 from txl_dist.model.counts import parameter_shapes
-from txl_dist.train.metrics.profiler import trace_name
-from txl_dist.train.optim.schedule import last_held_step, learning_rate, steps_in_update
 
 # The trainer's own keys in a manifest's `training`.
 TRAINING_KEYS = {"step", "engine", "micro_batch_size", "tail_rows", "averaged_steps", "attention"}
-TRAINING_KEYS |= {"dropout_by_lane", "components", "corpus_fingerprint"}
+TRAINING_KEYS |= {"components", "corpus_fingerprint"}
 TRAINING_KEYS |= {"valid_loss", "valid_settings"}
 TRAINING_KEYS |= {"world_size", "text_skipped", "rewind", "loss_history"}
 # Keys that say where a run is, or how one start of it goes, and not what it trains.
@@ -59,7 +59,7 @@ def check_resume(
             "data.mix has other corpora or lanes than before" if config.data.mix else changed
         )
     defaults = dict.fromkeys(("task", "loader", "optimizer"), "the default")
-    fixed += _changes(defaults | saved.training.get("components", {}), defaults | components)
+    fixed += _changes(defaults | saved.training["components"], defaults | components)
     optimizers = (saved.config.optim.name, config.optim.name)
     if not set(optimizers) <= {"adam", "adamw"}:  # which have the same state
         fixed += _changes(*({"optim.name": name} for name in optimizers))
@@ -102,7 +102,7 @@ def _without_effect(before: Config, config: Config, step: int, is_new_run: bool)
         keys.append("optim.warmup_from")
     if (config.optim.average_after or step) < step:
         keys.append("optim.average_after")
-    has_trace = (user_path(config.run.dir) / trace_name(config)).exists()
+    has_trace = (user_path(config.run.dir) / trace_name(config.log.profile_at)).exists()
     if (config.log.profile_at or step + 1) <= step and not has_trace:
         keys.append("log.profile_at")
     old, new = before.flat(), config.flat()

@@ -9,6 +9,7 @@ from typing import Any
 
 from txl_dist import files
 from txl_dist.checkpoint.format import MODEL, WEIGHTS, SavedModel
+from txl_dist.checkpoint.run_dir import RunDir
 from txl_dist.checkpoint.store import CheckpointStore, open_verified
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config
@@ -16,8 +17,6 @@ from txl_dist.config.record import RunRecord, step_of
 from txl_dist.console import log
 from txl_dist.data.corpus import Corpus
 from txl_dist.errors import UserError
-from txl_dist.train.metrics.writers import last_logged_step
-from txl_dist.train.run_dir import RunDir
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Resume:
     @property
     def text_skipped(self) -> int:
         """The steps by which the loader runs ahead of the trainer."""
-        return (self.saved.training.get("text_skipped", 0) if self.saved else 0) + self.skips
+        return (self.saved.training["text_skipped"] if self.saved else 0) + self.skips
 
     def loader_state(self, corpus: Corpus) -> dict[str, Any] | None:
         """What the loader gets of the checkpoint, with the step as the loader counts it."""
@@ -65,9 +64,7 @@ def find_resume(config: Config, group: Group) -> Resume:
         if run.resume_from or run.skip_steps:
             raise UserError("A new branch takes neither run.resume_from nor run.skip_steps.")
         saved = open_verified(origin, group, model_only=False)
-        return Resume(
-            saved, request=saved.training.get("rewind"), branches=True, is_branch_point=True
-        )
+        return Resume(saved, request=saved.training["rewind"], branches=True, is_branch_point=True)
     if not (run.branch_from and latest):
         return _within_the_run(config, store, latest, group)
     if not _has_branched_from(latest, run.branch_from):
@@ -81,7 +78,7 @@ def _within_the_run(
     config: Config, store: CheckpointStore, latest: SavedModel | None, group: Group
 ) -> Resume:
     run = config.run
-    done = latest.training.get("rewind") if latest else None
+    done = latest.training["rewind"] if latest else None
     # To go back to the same step with another remedy is a new request.
     remedies = [run.seed, config.engine.precision, config.model.dropout, config.model.dropatt]
     settings = files.json_digest([*remedies, config.optim.model_dump(exclude_defaults=True)])
@@ -124,7 +121,7 @@ def set_aside_later_work(run_dir: RunDir, resume: Resume) -> None:
     """Keeps what this start would overwrite, unless that is only a killed start's last steps."""
     later = [path for path in run_dir.store.newest_first() if step_of(path) > resume.step]
     later = later if resume.rewinds else []  # otherwise they are damaged
-    logged = last_logged_step(run_dir.path)
+    logged = run_dir.last_logged_step()
     last_saved = RunRecord.read(run_dir.path).last_saved
     was_killed = last_saved is not None and last_saved <= resume.step and not resume.rewinds
     if not later and (logged <= resume.step or was_killed):

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from txl_dist.config import OptimConfig
+from txl_dist.config.schema import OptimConfig
 
 
 def steps_in_update(optim: OptimConfig, step: int, steps: int) -> range:
@@ -12,6 +13,22 @@ def steps_in_update(optim: OptimConfig, step: int, steps: int) -> range:
         return range(step, step + 1)
     first = step - (step - optim.update_every_after - 1) % optim.update_every
     return range(first, min(first + optim.update_every, steps + 1))
+
+
+class StepRange(NamedTuple):
+    """The steps of one start of a run: those after `first`, up to `last`."""
+
+    first: int
+    last: int
+    total: int  # in the whole run
+    optim: OptimConfig
+
+    def update_of(self, step: int) -> range:
+        return steps_in_update(self.optim, step, self.total)
+
+    def is_between_updates(self, step: int) -> bool:
+        """Whether no gradients are waiting for a later step's update, which a save would lose."""
+        return step in (self.first, self.update_of(step)[-1])
 
 
 def is_averaging(optim: OptimConfig, step: int) -> bool:

@@ -2,32 +2,46 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from txl_dist import files
+from txl_dist.checkpoint.run_lock import is_in_use, is_our_lock
 from txl_dist.config.load import build_config, read_keys
 from txl_dist.config.record import RUN_CONFIG, RunRecord, checkpoint_folders, is_run_folder, step_of
 from txl_dist.console import log
 from txl_dist.errors import UserError
-from txl_dist.train.run_lock import is_in_use, is_our_lock
 
 
-def status_of(folders: Sequence[Path]) -> list[dict[str, Any]]:
-    """For each run: its state, step, best score and time left, and the keys in which it differs."""
+def status(*runs: str | Path) -> list[dict[str, Any]]:
+    """Reports on runs from their folders, as `txl status` does.
+
+    Args:
+        *runs: Run folders. Others among them are left out, with a warning.
+
+    Returns:
+        For each run: its state, step, best score and time left, and the keys in which it differs.
+
+    Example:
+        >>> status("runs/demo")[0]["state"]
+    """
+    folders = list(map(files.user_path, runs))
     others = [folder for folder in folders if not _is_run(folder)]
     if len(others) == len(folders):
-        raise UserError(f"{folders[0]} is not a run folder. Name the folder that run.dir gave.")
+        raise UserError(
+            f"{next(iter(folders), None)} is not a run folder. Name one that run.dir gave."
+        )
     if others:
         log.warning(f"Left out, as they are not run folders: {', '.join(map(str, others))}")
-    runs = [_read(folder) for folder in folders if folder not in others]
-    configs = [run.pop("config") for run in runs]
+    found = [_read(folder) for folder in folders if folder not in others]
+    configs = [run.pop("config") for run in found]
     known = list(filter(None, configs))
     keys = [key for key in next(iter(known), ()) if any(c[key] != known[0][key] for c in known)]
-    for run, config in zip(runs, configs, strict=True):
+    for run, config in zip(found, configs, strict=True):
         run["differences"] = {key: config[key] for key in keys if config and key != "run.dir"}
-    return runs
+    return found
 
 
 def _is_run(folder: Path) -> bool:

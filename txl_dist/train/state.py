@@ -1,11 +1,14 @@
 """All that a run needs to go on, and how it is written to and read from a checkpoint."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from txl_dist.checkpoint.checkpointer import Snapshot
 from txl_dist.checkpoint.format import (
     AVERAGE,
     MEMORY,
@@ -20,60 +23,74 @@ from txl_dist.checkpoint.format import (
 from txl_dist.cluster.group import Group
 from txl_dist.cluster.progress import PROGRESS
 from txl_dist.config import Config
-from txl_dist.errors import UserError
+from txl_dist.config.schedule import is_averaging
 from txl_dist.model.counts import parameter_shapes
 from txl_dist.train.divergence import LossHistory, LossMonitor
 from txl_dist.train.engines.base import Engine
 from txl_dist.train.engines.guard import Counters
 from txl_dist.train.loader import Loader
 from txl_dist.train.optim.average import WeightAverage
-from txl_dist.train.optim.schedule import is_averaging
+from txl_dist.train.replay import StepResult
 from txl_dist.train.step import TrainStep
-
-Snapshot = dict[str, dict[str, Tensor]]  # a rank's share in host memory, by kind and name
+from txl_dist.train.task import Batch
 
 
 @dataclass
 class TrainState:
     """A run's state. The learning rate and the dropout masks follow from `step`."""
 
+    config: Config
+    group: Group
     engine: Engine
     train_step: TrainStep  # holds the lanes' memory
     loader: Loader
     monitor: LossMonitor
+    facts: dict[str, Any]  # of this start, which a checkpoint records for the next
     text_skipped: int = 0  # steps by which the loader runs ahead
     step: int = 0
     average: WeightAverage = field(default_factory=WeightAverage)
     valid_loss: float | None = None  # if this very step has been validated; NaN if that failed
 
-    def load(self, saved: SavedModel, config: Config, with_memory: bool = True) -> None:
+    def advance(self, batch: Batch, tail_targets: Sequence[int]) -> StepResult:
+        """Takes the next step."""
+        self.step += 1
+        self.valid_loss = None
+        PROGRESS.mark(f"step {self.step:,}")
+        result = self.train_step(self.step, batch, tail_targets)
+        if result.norm is not None and is_averaging(self.config.optim, self.step):
+            self.average.add(self.engine.full_state(WEIGHTS))
+        PROGRESS.is_starting = False
+        return result
+
+    def load(self, saved: SavedModel, with_memory: bool = True) -> None:
         """Resumes from a checkpoint, whose weights the engine already has."""
+        config = self.config
         training = saved.training
         self.step = training["step"]
         engine = self.engine
-        expected = {kind: list(engine.full_state(kind)) for kind in engine.state_kinds}
-        expected[OPTIMIZER] = [f"{name}/json" for name in engine.parameters if name in engine.whole]
-        for kind, names in expected.items():
-            if set(names) - set(saved.tensors(kind)):
-                raise UserError(f"{saved.folder} lacks {kind} state: it is from another optimizer.")
         for kind in engine.state_kinds:
             engine.load_state(kind, saved.tensors(kind))
         engine.whole.load_state(saved.tensors(OPTIMIZER))
         self.engine.load_counters(Counters(**training["engine"]))
         if is_averaging(config.optim, self.step):
             self.average = WeightAverage(saved.tensors(AVERAGE), training["averaged_steps"])
-        self.monitor.history = LossHistory(**training.get("loss_history", {}))
+        self.monitor.history = LossHistory(**training["loss_history"])
         for lanes, buffer in self.train_step.memories.items() if with_memory else ():
             buffer.load(saved.memory(lanes).resized(config.train.mem_len, config.compress.cmem_len))
         # Other shapes would round differently, so a restart needs the same ones.
         same_size = training["micro_batch_size"] == self.engine.setup.micro_batch_size
         if same_size and saved.config.train.tgt_len == config.train.tgt_len:
-            self.train_step.tail_rows = tuple(training.get("tail_rows", self.train_step.tail_rows))
+            self.train_step.tail_rows = tuple(training["tail_rows"] or self.train_step.tail_rows)
 
-    def scalars(self) -> dict[str, Any]:
-        """Its part of the manifest."""
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self._scalars(), self._own_tensors())
+
+    def _scalars(self) -> dict[str, Any]:
+        loss = self.valid_loss
         return {
-            **self.loader.state(self.step + self.text_skipped),
+            **deepcopy(self.loader.state(self.step + self.text_skipped)),  # it may go on changing
+            **self.facts,
+            "valid_loss": loss if loss is not None and math.isfinite(loss) else None,
             "step": self.step,
             "micro_batch_size": self.engine.setup.micro_batch_size,
             "tail_rows": self.train_step.tail_rows,
@@ -83,14 +100,15 @@ class TrainState:
             "engine": asdict(self.engine.counters),
         }
 
-    def snapshot(self, config: Config, group: Group) -> Snapshot:
+    def _own_tensors(self) -> dict[str, dict[str, Tensor]]:
         """Tensors are gathered one at a time, and each is copied by the rank that will write it."""
-        writer_of = _assign_writers(config, group.world_size)
+        group = self.group
+        writer_of = _assign_writers(self.config, group.world_size)
         whole: dict[str, Mapping[str, Tensor]] = {
             kind: self.engine.full_state(kind) for kind in (WEIGHTS, *self.engine.state_kinds)
         }
         owned = self.engine.whole.state()
-        snapshot: Snapshot = {MEMORY: {}, OPTIMIZER: {k: host_copy(v) for k, v in owned.items()}}
+        snapshot = {MEMORY: {}, OPTIMIZER: {k: host_copy(v) for k, v in owned.items()}}
         snapshot[ORDER] = order_tensors(self.engine.model.token_ranks) if group.is_rank0 else {}
         for kind, tensors in (whole | {AVERAGE: self.average.weights}).items():
             own = (pair for pair in tensors.items() if writer_of[pair[0]] == group.rank)

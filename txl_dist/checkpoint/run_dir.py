@@ -17,6 +17,7 @@ from typing import IO, Any
 
 from txl_dist import files
 from txl_dist.checkpoint.format import CONFIG_FILE, MODEL, SavedModel
+from txl_dist.checkpoint.run_lock import LOCK_FILE, is_our_lock, lock_run_dir
 from txl_dist.checkpoint.store import CheckpointStore
 from txl_dist.config import Config, to_yaml
 from txl_dist.config.record import (
@@ -29,13 +30,16 @@ from txl_dist.config.record import (
     step_of,
 )
 from txl_dist.errors import FinalError, UserError
-from txl_dist.train.run_lock import LOCK_FILE, is_our_lock, lock_run_dir
 
 METRICS = "metrics.jsonl"
 TENSORBOARD = "tensorboard"
 SET_ASIDE = "set-aside"
 SAVE_REQUEST = "save-now"  # a user creates it
 _SETTINGS_AND_LOGS = (RUN_CONFIG, DEEPSPEED_CONFIG, METRICS, TENSORBOARD)
+
+
+def trace_name(step: int | None) -> str:
+    return f"trace-step-{step}.json"
 
 
 class FolderLostError(FinalError):
@@ -95,6 +99,13 @@ class RunDir:
         self._make_folder(os.path.dirname(name))  # noqa: PTH120
         opener = partial(os.open, mode=0o666, dir_fd=self._descriptor)
         return open(name, mode, buffering, opener=opener)
+
+    def last_logged_step(self) -> int:
+        with suppress(FileNotFoundError):
+            for line in reversed((self.path / METRICS).read_bytes().splitlines()):
+                with suppress(ValueError, KeyError, TypeError):
+                    return int(json.loads(line)["step"])
+        return 0
 
     def new_file(self, name: str) -> Path:
         """The path for a library that writes by name."""

@@ -1,1 +1,0 @@
-../examples/recall.py

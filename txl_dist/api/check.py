@@ -1,0 +1,76 @@
+"""`txl check`: tests of the devices, the network, the run folder and the fast paths."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from txl_dist import files
+from txl_dist.check import fast_paths, hardware
+from txl_dist.check.findings import Report, alone, run_check
+from txl_dist.cluster.group import Group, join
+from txl_dist.cluster.progress import PROGRESS
+from txl_dist.cluster.rank_info import get_rank_info
+from txl_dist.config import Config, override
+from txl_dist.config.resume import request_run
+from txl_dist.data.lanes import lanes_of_rank
+from txl_dist.model.ops import resolve_precision
+from txl_dist.planning.memory import Placement
+from txl_dist.planning.timing import checkpoint_bytes, most_checkpoints
+
+
+def check_cluster(
+    config: str | Path | Config | None = None, *overrides: str, trust_code: bool = False
+) -> list[Report]:
+    """Tests the ranks before a long job, as `txl check` does. Call it on every rank.
+
+    Args:
+        config: A preset's name, a YAML file, a run folder or a `Config`, as for `train`.
+        *overrides: Keys to set, as "engine.zero_stage=2".
+        trust_code: Imports the layer or the optimizer that a stored run names.
+
+    Returns:
+        Each check's `summary`, `warnings` and `faults`, up to the first that has faults.
+
+    Example:
+        >>> assert not check_cluster("demo")[-1].faults  # doctest: +SKIP
+    """
+    asked = request_run(config, overrides, trust_code=trust_code).config
+    with join(get_rank_info(), asked.run.timeout_s) as group:
+        return list(run_checks(asked, group))
+
+
+def run_checks(config: Config, group: Group) -> Iterator[Report]:
+    with PROGRESS.watched(config.run.timeout_s):
+        for report in _reports(config, group):
+            yield report
+            if report.faults:  # the later checks rely on this one, and would blame other ranks
+                return
+
+
+def _reports(config: Config, group: Group) -> Iterator[Report]:
+    lanes_of_rank(config.train.batch_size, group.rank, group.world_size)  # refuses too many ranks
+    device = group.device
+    precision = resolve_precision(config.engine.precision, device)
+    yield run_check(
+        "device", lambda: alone(hardware.check_device, device, precision), group, "TFLOP/s"
+    )
+    yield run_check("collectives", lambda: hardware.check_collectives(group), group, "GB/s")
+    yield run_check("links", lambda: hardware.check_links(group), group, "GB/s")
+
+    least_vocabulary = config.model.vocab_size or max(config.model.cutoffs, default=0) + 1
+    sized = override(config, [f"model.vocab_size={least_vocabulary}"])
+    one = checkpoint_bytes(sized, Placement(group.world_size, precision, device.type == "cuda"))
+    needed = most_checkpoints(config) * one
+    with hardware.scratch_folder(files.user_path(config.run.dir).absolute(), group) as folder:
+        yield run_check(
+            "run folder", lambda: hardware.check_folder(folder, group, needed), group, "GB/s"
+        )
+        yield run_check("file lock", lambda: hardware.check_lock(folder, group), group)
+
+    small = fast_paths.shrunk(config)
+    yield run_check(
+        "Triton kernel", lambda: alone(fast_paths.check_attention, small, device), group
+    )
+    yield run_check(
+        "cached inference", lambda: alone(fast_paths.check_inference, small, device), group
+    )
+    yield run_check("training step", lambda: fast_paths.check_training(small, group), group)

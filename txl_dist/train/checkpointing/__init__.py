@@ -1,1 +1,0 @@
-"""Saving and resuming a run: when, what, and whether saved state still suits it."""
