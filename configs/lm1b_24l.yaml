@@ -21,6 +21,6 @@ optim:
   warmup_steps: 30000
   min_lr_ratio: 0.01
 eval:
-  every: 20000
+  every: 50000
 checkpoint:
-  every: 20000
+  every: 50000

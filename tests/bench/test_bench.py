@@ -79,8 +79,8 @@ def test_host_costs_by_phase_show_no_read_between_logged_steps(words):
     assert total["ms"] == pytest.approx(sum(row["ms"] for row in phases))
     assert [row["phase"] for row in phases if row["device_reads"]] == ["log"]
     collectives = {row["phase"]: row["collectives"] for row in phases}
-    # For each of two flat tensors a reduce-scatter and an all-gather, and one sum for the norm.
-    assert [collectives[name] for name in ("vote", "forward", "backward", "update")] == [1, 0, 2, 3]
+    # For each of two flat tensors an all-gather and a reduce-scatter, and one sum for the norm.
+    assert [collectives[name] for name in ("vote", "forward", "backward", "update")] == [1, 2, 2, 1]
 
 
 def test_a_gpu_has_an_eager_and_a_compiled_baseline():

@@ -132,6 +132,22 @@ def test_a_job_that_loses_a_node_finishes_on_the_others(slurm, words, tmp_path):
     assert logged(folder) == pytest.approx(logged(tmp_path / "straight"), abs=1e-4)
 
 
+def test_a_job_with_replicas_loses_a_node_and_goes_on(slurm, words, tmp_path):
+    config = tmp_path / "config.yaml"
+    config.write_text("checkpoint: {every: 5}")
+    folder = tmp_path / "run"
+    replicas = ["train.replicas=nodes", "train.sync_every=4", "train.sync_delay=2"]
+    job = slurm.submit(config, *tiny_run(words, folder, ENDLESS, *replicas), nodes=3)
+    wait_for_step(folder, 12)
+    slurm.power_off("n3")
+    config.write_text(f"train: {{stop_at: {(last := steps_logged(folder) + 10)}}}")
+    wait_until(lambda: slurm.show(job, "JobState") not in ("RUNNING", "PENDING"), "the job's end")
+    output = slurm.output(job)
+    assert "Replicas: 3 of 1" in output and "It had 3 replicas" in output
+    assert (slurm.show(job, "ExitCode"), slurm.show(job, "Restarts")) == ("0:0", "0")
+    assert list(logged(folder)) == list(range(1, last + 1)) and open_model(folder).replicas == 2
+
+
 @pytest.mark.parametrize(("status", "starts"), [("1", 3), ("$((3 * TXL_MARK_FINAL_ERRORS))", 1)])
 def test_a_failure_is_retried_a_few_times_unless_it_is_final(
     status, starts, slurm, tmp_path, monkeypatch

@@ -1,5 +1,6 @@
 """Two hosts in network namespaces of the test's own, joined by one link."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -10,25 +11,16 @@ import pytest
 
 from tests.support.ranks import TIMEOUT_S, command, steps_logged, train, wait_for_checkpoint
 from tests.support.samples import ROOT, assert_same_run, tiny_run
+from txl_dist.bench.network import ADDRESSES, two_hosts
 
 pytestmark = pytest.mark.slow
-ADDRESSES = ["10.77.0.1", "10.77.0.2"]
 
 
 @pytest.fixture
 def hosts():
-    names = [f"txl-{os.getpid()}-{i}" for i in range(2)]
-    with ExitStack() as stack:
-        for name in names:
-            if not shutil.which("ip") or command("ip", "netns", "add", name).statuses != [0]:
-                pytest.skip("needs root and iproute2, to make network namespaces")
-            stack.callback(command, "ip", "netns", "delete", name)
-        pair = ["wire", "type", "veth", "peer", "name", "wire", "netns", names[1]]
-        command("ip", "-n", names[0], "link", "add", *pair).ok()
-        for name, address in zip(names, ADDRESSES, strict=True):
-            command("ip", "-n", name, "address", "add", f"{address}/24", "dev", "wire").ok()
-            for device in ("lo", "wire"):
-                command("ip", "-n", name, "link", "set", device, "up").ok()
+    if os.geteuid() or not shutil.which("tc"):
+        pytest.skip("needs root and iproute2, to make network namespaces")
+    with two_hosts() as names:
         yield names
 
 
@@ -41,7 +33,8 @@ def start_on_each(hosts, hostfile, arguments, stack):
 
     launchers = []
     for node, host in enumerate(hosts):
-        words = ["ip", "netns", "exec", host, "deepspeed", f"--hostfile={hostfile}", "--no_ssh"]
+        words = ["ip", "netns", "exec", host, "env", f"SLURMD_NODENAME={host}"]
+        words += ["deepspeed", f"--hostfile={hostfile}", "--no_ssh"]
         words += [f"--node_rank={node}", f"--master_addr={ADDRESSES[0]}"]
         words += [ROOT / "launch/train.py", *arguments]
         launchers.append(subprocess.Popen(words, stderr=subprocess.PIPE, text=True))
@@ -70,3 +63,28 @@ def test_a_cut_link_ends_both_and_the_restart_is_exact(hosts, words, tmp_path):
         assert "Resuming from step" in errors[0]
     train(2, tiny_run(words, tmp_path / "straight", *settings)).ok()
     assert_same_run(folder, tmp_path / "straight")
+
+
+def test_the_scaling_benchmark_limits_the_link(hosts, tmp_path):
+    small = ["model.n_layer=1", "train.batch_size=2", "train.tgt_len=8", "train.sync_every=6"]
+    options = ["--mbit=40", "--rounds=1", "--json", "--out", tmp_path / "plot.png", "log.every=4"]
+    done = command("txl", "bench", "scaling", *small, *options).ok()
+    rows = {(row["mode"], row["mbit_per_s"]): row for row in map(json.loads, done.out.splitlines())}
+    assert rows.keys() == {(m, r) for m in ("exact", "replicas", "ddp") for r in (None, 40)}
+    # A megabyte of gradients cannot cross that link faster, however fast the machine is.
+    assert min(rows[mode, 40]["step_ms"] for mode in ("exact", "ddp")) > 150
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_run_on_a_slow_link_says_so_once(hosts, tmp_path):
+    hostfile = tmp_path / "hostfile"
+    hostfile.write_text("".join(f"{address} slots=1\n" for address in ADDRESSES))
+    for host in hosts:
+        limit = ["root", "tbf", "rate", "20mbit", "burst", "64kb", "latency", "400ms"]
+        command("tc", "-n", host, "qdisc", "add", "dev", "wire", *limit).ok()
+    settings = ["model.n_layer=1", "train.batch_size=2", "train.tgt_len=8", "train.steps=4"]
+    settings += ["log.every=1", "eval.every=0", f"run.dir={tmp_path / 'run'}"]
+    with ExitStack() as stack:
+        launchers = start_on_each(hosts, hostfile, settings, stack)
+        err, _ = (launcher.communicate(timeout=TIMEOUT_S)[1] for launcher in launchers)
+    assert err.count("is spent communicating") == 1 and "train.replicas=nodes" in err

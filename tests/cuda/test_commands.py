@@ -1,10 +1,12 @@
 """Small models through the real commands, with every engine."""
 
 import json
+import re
 
 import pytest
 
 from tests.cuda.runs import UNCOMPILED, train, txl
+from tests.cuda.trace import Event, Trace
 from tests.support.samples import logged
 
 
@@ -80,3 +82,25 @@ def test_a_plain_step_never_waits_for_the_device(words, tmp_path):
     run = train(words, tmp_path, UNCOMPILED, "engine.cuda_graphs=false", ranks=2).clean()
     assert [trace.step(5).stalls() for trace in run.traces] == [[], []]
     assert len(run.trace.step(5).launches()) > 100
+
+
+def test_weights_are_gathered_inside_the_graph_while_earlier_blocks_compute(words, tmp_path):
+    run = train(words, tmp_path, UNCOMPILED, "model.n_layer=4", "train.steps=3", ranks=2).clean()
+    captured = run.trace[run.trace.index(Event("capture", "begin", {})) :]
+    events = Trace(captured).of("collective", "wait", "product")
+    letters = "".join({"all-gather": "G"}.get(e.name, e.kind[0]) for e in events)
+    # Five gathers start. The embeddings, and then each block, wait for one more and compute.
+    assert re.match(r"G{5}(wp+){5}", letters), letters
+    assert [event.details["launches"] for event in events.of("wait")[:5]] == [1, 2, 3, 4, 5]
+    assert run.trace.graph().names("collective").count("all-gather") == 5
+
+
+def test_replicas_replay_and_exchange_without_waiting_for_the_device(words, tmp_path):
+    options = [UNCOMPILED, "train.replicas=2", "train.sync_every=3", "train.sync_delay=1"]
+    first = train(words, tmp_path, *options, "train.stop_at=6", "eval.every=6", ranks=2).clean()
+    ours, theirs = (trace.step(3).of("collective") for trace in first.traces)
+    assert ours == theirs and {event.name for event in ours} == {"all-reduce"}
+    assert not first.trace.graph().of("collective")
+    assert [bool(first.trace.step(n).of("collective")) for n in (2, 3, 4)] == [False, True, False]
+    assert not any(first.trace.step(n).stalls() for n in (2, 3, 4))
+    assert "Resuming from step 6" in train(words, tmp_path, *options, ranks=2).clean().err

@@ -49,8 +49,8 @@ def test_time_cost_and_disk_follow_from_the_hardware(plan):
     )
     weights = 2 * 277_231_820 * 31 / 32
     assert found["bytes_per_step"] == pytest.approx(2 * weights)
-    # The reduction fits beside the backward pass, and the all-gather follows it.
-    step_s = 2 * 768 * 2.23e9 / 100e12 + weights / 50e9
+    # The reduction and the gather are hidden, but for the first of six blocks.
+    step_s = 2 * 768 * 2.23e9 / 100e12 + 2 * weights / 50e9 / 6
     assert found["hours"] == pytest.approx(400_000 * step_s / 3600, rel=0.01)
     assert found["cost"] == 2 * found["gpu_hours"] == pytest.approx(2 * 32 * found["hours"])
     checkpoint = 12 * 277_231_820 + 2 * 64 * 24 * 768 * 1024
@@ -70,10 +70,33 @@ def test_more_gpus_stop_helping_on_a_slow_network_or_without_graphs(plan):
     assert "wait for the host" in no_graphs["warnings"][0]
 
 
+def test_on_a_slow_network_it_advises_fewer_nodes_or_replicas(plan, txl):
+    slow = ["enwik8_24l", "--gpus", 32, "--network", 100]
+    found = plan(*slow)
+    step = found["estimated_step_s"]
+    assert step["communication"] == pytest.approx(found["bytes_per_step"] / 12.5e9)
+    assert "train.replicas=nodes" in found["warnings"][0] and "on 1," in found["warnings"][1]
+    # One node never uses the network.
+    assert plan(*slow, "--gpus-per-node", 32)["hours"] == plan(*slow[:3])["hours"]
+    replicas = plan(*slow, "train.replicas=4")
+    assert replicas["hours"] == found["with_replicas"]["hours"] < found["hours"] / 5
+    within, between = 4 * 277_231_820 * 7 / 8, 2 * 3 / 4 * 2 * 277_231_820 / 8 / 30
+    assert replicas["bytes_per_step"] == pytest.approx(within + between)
+    assert "train.replicas=nodes would give" in txl("plan", *slow).ok().out
+    txl("plan", *slow, "train.replicas=3").refused("does not divide the 32")
+
+
+def test_cards_by_name(plan, txl):
+    a100, h100 = (plan("enwik8_24l", "--gpu", name) for name in ("A100", "h100"))
+    assert a100["hours"] / h100["hours"] == pytest.approx(989 / 312, rel=0.02)
+    assert plan("--gpu", "v100", "--tflops", 7)["hardware"]["tflops"] == 7
+    txl("plan", "--gpu", "a1000").refused("Did you mean 'a100'")
+
+
 def test_the_slurm_script_asks_for_the_most_gpus_that_stay_busy(plan):
     nodes = int(re.search(r"--nodes=(\d+)", (ROOT / "slurm/txl_large.sh").read_text())[1])
     scaling = plan("enwik8_24l")["estimated_scaling"]
-    assert 8 * nodes == max(row["gpus"] for row in scaling if row["busy_share"] >= 0.8)
+    assert 8 * nodes == max(row["gpus"] for row in scaling if row["busy_share"] >= 0.9)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +118,17 @@ def test_a_large_preset_follows_the_plan_for_32_gpus(name, plan):
     ],
 )
 def test_planned_bytes_are_the_counted_ones(options, plan, letters):
+    planned, counted = planned_and_counted_bytes(options, plan, letters)
+    assert planned == pytest.approx(counted, rel=0.01)
+
+
+def test_muons_traffic_is_planned_too(plan, letters):
+    """It is planned as a mean, since it depends on which rank owns which matrix."""
+    planned, counted = planned_and_counted_bytes("optim.name=muon", plan, letters)
+    assert planned == pytest.approx(counted, rel=0.05)
+
+
+def planned_and_counted_bytes(options, plan, letters):
     settings = [*options.split(), "engine.precision=bf16", f"data.path={letters}", "log.every=1"]
     settings += ["model.n_layer=1", "model.d_model=64", "model.d_inner=2048"]
     settings += ["train.micro_batch_size=1", "train.tgt_len=2", "train.mem_len=2"]
@@ -103,7 +137,7 @@ def test_planned_bytes_are_the_counted_ones(options, plan, letters):
         on_ranks(2, main, [*command, "train.batch_size=2"]).ok().out.splitlines()[-1]
     )
     planned = plan("demo", "--gpus", 2, *settings, "train.batch_size=4")["bytes_per_step"]
-    assert planned == pytest.approx(total["bytes_sent"], rel=0.01)
+    return planned, total["bytes_sent"]
 
 
 def test_the_size_of_a_checkpoint(plan, words, tmp_path):
@@ -158,3 +192,12 @@ def test_estimated_activations_are_close_to_measured_ones(recompute):
     measured = activation_bytes(model, lambda: model(tokens, tokens, memory).nll.mean())["peak"]
     estimated = estimate(config, Placement(1, "fp32", False), 2).activations
     assert estimated == pytest.approx(measured, rel=0.25)
+
+
+def test_it_lists_and_advises_only_what_replicas_allow(plan, txl):
+    found = plan("enwik8_24l", "train.replicas=nodes", "--gpus", 16)
+    assert found["valid_gpu_counts"] == [*range(1, 9), *range(16, 65, 8)]
+    txl("plan", "enwik8_24l", "train.replicas=nodes", "--gpus", 9).refused("on each node")
+    slow = ["enwik8_24l", "--gpus", 32, "--network", 25]
+    assert "train.replicas=nodes" in str(plan(*slow)["warnings"])
+    assert "replicas" not in str(plan(*slow, "engine.zero_stage=3")["warnings"])

@@ -252,7 +252,7 @@ def note_the_order_of_work():
 
     class Noting(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if "reduce_scatter" in op.name():
+            if "alltoall" in op.name():  # the reduce-scatter on a CPU
                 events.append(f"reduce {args[1].dtype}")
             elif "layer_norm_backward" in op.name():
                 events.append("backward")

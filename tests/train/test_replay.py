@@ -54,6 +54,7 @@ def test_the_first_replay_must_repeat_the_step(update, loss, is_kept, monkeypatc
     graph = mock.Mock(warm_up=take_step, replay=lambda: take_step(update, loss))
     monkeypatch.setattr(replay, "CudaGraph", lambda _: graph)
     engine = mock.Mock(local_state=lambda: [weight], setup=mock.Mock(device="cpu"))
+    engine.peers.size = 1
     replayed = Replay(take_step, engine, Group(), [])
     assert [replayed().losses[0]["loss"] for _ in range(2)] == [2.0, 2.0]
     assert weight.tolist() == [2.0] * 3  # the comparison has left no trace

@@ -147,3 +147,24 @@ def _name_the_parts(axes: Axes, seen: Observation, shown: np.ndarray) -> None:
     top = axes.secondary_xaxis("top")
     top.set_xticks([(a + b) / 2 for _, a, b in parts], [name for name, _, _ in parts])
     top.tick_params(length=0)
+
+
+def scaling_plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
+    """From the rows of `txl bench scaling`."""
+    figure = Figure((6.5, 4.2), layout="constrained")
+    axes = figure.subplots()
+    labels = {"replicas": "2 replicas", "exact": "exact steps", "ddp": "DistributedDataParallel"}
+    for mode, label in labels.items():
+        free, *limited = (row for row in rows if row["mode"] == mode)
+        rates = [row["mbit_per_s"] for row in limited]
+        shares = [100 * row["efficiency"] for row in limited]
+        (line,) = axes.plot(rates, shares, marker="o", label=label)
+        if free["planned_ms"]:
+            planned = [100 * free["planned_ms"] / row["planned_ms"] for row in limited]
+            axes.plot(rates, planned, "x:", color=line.get_color(), label=f"{label}, planned")
+    axes.set(xscale="log", ylim=(0, 110), title="Two hosts on a limited link")
+    axes.set(xlabel="bandwidth (Mbit/s)", ylabel="speed, as % of that on the free link")
+    axes.set_xticks(rates, list(map(str, rates)))
+    axes.minorticks_off()
+    axes.legend()
+    return _png(figure)

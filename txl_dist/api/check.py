@@ -1,20 +1,28 @@
 """`txl check`: tests of the devices, the network, the run folder and the fast paths."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from txl_dist import files
+from txl_dist.api.plan import as_it_would_train
 from txl_dist.check import fast_paths, hardware
 from txl_dist.check.findings import Report, alone, run_check
-from txl_dist.cluster.group import Group, join
+from txl_dist.cluster.group import Group, capacity_of, join
 from txl_dist.cluster.progress import PROGRESS
 from txl_dist.cluster.rank_info import get_rank_info
 from txl_dist.config import Config, override
 from txl_dist.config.resume import request_run
 from txl_dist.data.lanes import lanes_of_rank
+from txl_dist.errors import UserError
 from txl_dist.model.ops import resolve_precision
-from txl_dist.planning.memory import Placement
+from txl_dist.planning import report as planner
+from txl_dist.planning.cards import USEFUL_SHARE
+from txl_dist.planning.memory import Placement, replica_count
 from txl_dist.planning.timing import checkpoint_bytes, most_checkpoints
+from txl_dist.planning.traffic import Hardware
 
 
 def check_cluster(
@@ -46,20 +54,49 @@ def run_checks(config: Config, group: Group) -> Iterator[Report]:
                 return
 
 
+def plan_for(config: Config, group: Group, reports: Sequence[Report]) -> dict[str, Any]:
+    """What `txl plan` gives for these ranks, at the speeds that the checks have measured."""
+    speeds = {report.check: report.slowest or math.inf for report in reports}
+    place = _placement(config, group)
+    measured = Hardware(
+        USEFUL_SHARE * speeds["device"],
+        speeds.get("within nodes", speeds["collectives"]),
+        capacity_of(group.device, group.local_world_size),
+        8 * speeds["collectives"],
+    )
+    most_nodes = 1 if place.nodes == 1 else math.inf  # one node says nothing of the network
+    return planner.plan(_sized(config), place, measured, place.ranks_per_node, None, most_nodes)
+
+
+def _placement(config: Config, group: Group) -> Placement:
+    precision = resolve_precision(config.engine.precision, group.device)
+    on_gpu = group.device.type == "cuda"
+    return Placement(group.world_size, precision, on_gpu, len(group.ranks_by_node))
+
+
+def _sized(config: Config) -> Config:
+    """The config with its vocabulary's size or, without the data, the least that it allows."""
+    with suppress(UserError):
+        return as_it_would_train(config, trust_code=False)
+    least = config.model.vocab_size or max(config.model.cutoffs, default=0) + 1
+    return override(config, [f"model.vocab_size={least}"])
+
+
 def _reports(config: Config, group: Group) -> Iterator[Report]:
-    lanes_of_rank(config.train.batch_size, group.rank, group.world_size)  # refuses too many ranks
+    place = _placement(config, group)
+    replicas = replica_count(config, place.nodes)
+    lanes_of_rank(config.train.batch_size, 0, group.world_size, replicas)  # refuses a wrong count
     device = group.device
-    precision = resolve_precision(config.engine.precision, device)
+    precision = place.precision
     yield run_check(
         "device", lambda: alone(hardware.check_device, device, precision), group, "TFLOP/s"
     )
     yield run_check("collectives", lambda: hardware.check_collectives(group), group, "GB/s")
+    if place.nodes > 1:
+        yield run_check("within nodes", lambda: hardware.check_within_nodes(group), group, "GB/s")
     yield run_check("links", lambda: hardware.check_links(group), group, "GB/s")
 
-    least_vocabulary = config.model.vocab_size or max(config.model.cutoffs, default=0) + 1
-    sized = override(config, [f"model.vocab_size={least_vocabulary}"])
-    one = checkpoint_bytes(sized, Placement(group.world_size, precision, device.type == "cuda"))
-    needed = most_checkpoints(config) * one
+    needed = most_checkpoints(config) * checkpoint_bytes(_sized(config), place)
     with hardware.scratch_folder(files.user_path(config.run.dir).absolute(), group) as folder:
         yield run_check(
             "run folder", lambda: hardware.check_folder(folder, group, needed), group, "GB/s"

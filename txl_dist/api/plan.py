@@ -1,5 +1,6 @@
 """`txl plan`: a run's size, memory, time and cost, before it starts."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from txl_dist.data.corpus import CORPUS
 from txl_dist.data.locate import BUILTIN, open_data
 from txl_dist.errors import UserError
 from txl_dist.planning import report
+from txl_dist.planning.cards import hardware_of
 from txl_dist.planning.memory import Placement
-from txl_dist.planning.timing import Hardware
+from txl_dist.planning.traffic import Hardware
 
 
 @checked_arguments
@@ -21,9 +23,12 @@ def plan(
     config: str | Path | None = None,
     *overrides: str,
     gpus: int = 1,
-    gpu_memory: float = 80,
-    tflops: float = 400,
-    bandwidth: float = 360,
+    gpu: str | None = None,
+    gpus_per_node: int = 8,
+    network: float | None = None,
+    gpu_memory: float | None = None,
+    tflops: float | None = None,
+    bandwidth: float | None = None,
     price: float | None = None,
     cpu: bool = False,
     trust_code: bool = False,
@@ -34,9 +39,12 @@ def plan(
         config: A preset's name, a YAML file or a run folder.
         *overrides: Keys to set, as "train.batch_size=64".
         gpus: The number of ranks.
-        gpu_memory: Each GPU's memory in GiB.
-        tflops: The rate that a GPU sustains.
-        bandwidth: Each GPU's link in GB/s.
+        gpu: A card's name, as "a100". By default the figures are about an H100's.
+        gpus_per_node: The ranks on each node.
+        network: Each node's link to the others in Gbit/s; by default 3,200.
+        gpu_memory: Each GPU's memory in GiB, in place of the card's.
+        tflops: The rate that a GPU sustains, likewise.
+        bandwidth: Each GPU's link within its node in GB/s, likewise.
         price: Of a GPU-hour, to estimate the cost.
         cpu: Plans for CPU ranks instead.
         trust_code: Imports the layer that a stored model or run names.
@@ -50,6 +58,8 @@ def plan(
     asked = load_config(config, overrides, trust_code)
     sizes = {
         "gpus": gpus,
+        "gpus-per-node": gpus_per_node,
+        "network": network,
         "gpu-memory": gpu_memory,
         "tflops": tflops,
         "bandwidth": bandwidth,
@@ -58,15 +68,22 @@ def plan(
     for name, value in sizes.items():
         if value is not None and not 1e-6 <= value <= 1e9:
             raise UserError(f"--{name} must be from 1e-6 to 1e9, not {value}.")
-    complete = _as_it_would_train(asked, trust_code)
+    complete = as_it_would_train(asked, trust_code)
     precision: str = complete.engine.precision
     if precision == "auto":
         precision = "fp32" if cpu else "bf16"
-    hardware = Hardware(tflops, bandwidth, gpu_memory * 2**30)
-    return report.plan(complete, Placement(gpus, precision, not cpu), hardware, price)
+    card = hardware_of(gpu)
+    hardware = Hardware(
+        tflops or card.tflops,
+        bandwidth or card.bandwidth,
+        gpu_memory * 2**30 if gpu_memory else card.capacity,
+        network or card.network,
+    )
+    place = Placement(gpus, precision, not cpu, math.ceil(gpus / gpus_per_node))
+    return report.plan(complete, place, hardware, gpus_per_node, price)
 
 
-def _as_it_would_train(config: Config, trust_code: bool) -> Config:
+def as_it_would_train(config: Config, trust_code: bool) -> Config:
     """The config with `run.init_from`'s shape, and the data's vocabulary if the data is here."""
     if config.run.init_from:
         initial = open_model(config.run.init_from)

@@ -43,6 +43,7 @@ def shrunk(config: Config) -> Config:
             "model.vocab_size": VOCAB_SIZE,
             "model.cutoffs": [VOCAB_SIZE * i // clusters for i in range(1, clusters)],
             "train.batch_size": 1,
+            "train.replicas": 1,
             "optim.update_every": 1,
             "optim.warmup_steps": 0,
             "optim.min_lr": 0,

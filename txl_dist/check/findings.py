@@ -26,6 +26,7 @@ class Report(NamedTuple):
     summary: str
     faults: list[str]
     warnings: list[str]
+    slowest: float | None = None  # the lowest speed of any rank
 
 
 def alone(check: Callable[..., Finding], *arguments: Any) -> Finding:
@@ -53,4 +54,4 @@ def run_check(name: str, check: Callable[[], Finding], group: Group, unit: str =
             for who, speed in speeds.items()
             if speed < SLOW_SHARE * typical
         ]
-    return Report(name, "; ".join(parts), faults, warnings)
+    return Report(name, "; ".join(parts), faults, warnings, min(speeds.values(), default=None))

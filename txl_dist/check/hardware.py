@@ -16,6 +16,8 @@ from txl_dist import files
 from txl_dist.check.findings import Finding
 from txl_dist.checkpoint.run_lock import try_lock
 from txl_dist.cluster.group import Group
+from txl_dist.cluster.peers import Peers
+from txl_dist.cluster.rendezvous import own_subgroup
 from txl_dist.errors import TxlError, UserError
 from txl_dist.model.ops import DTYPES
 
@@ -62,8 +64,16 @@ def check_collectives(group: Group) -> Finding:
         problem = f"it received wrong data from {group.names[others[0]]}."
     elif not bad_senders and not total.equal(size * pattern + size * (size - 1) // 2):
         problem = "its all-reduce gave a wrong sum."
-    speed = _bandwidth(group.device, None)
+    speed = _bandwidth(group.device, Peers.in_replica(1))
     return Finding(f"{dist.get_backend()}, all-reduce on {size} ranks", problem, speed)
+
+
+def check_within_nodes(group: Group) -> Finding:
+    """An all-reduce among each node's ranks, without the network. In GB/s sent."""
+    peers = Peers.among(group.ranks_by_node)
+    if peers.size == 1:
+        return Finding("one rank on a node")
+    return Finding("all-reduce on each node", None, _bandwidth(group.device, peers))
 
 
 def check_links(group: Group) -> Finding:
@@ -76,9 +86,8 @@ def check_links(group: Group) -> Finding:
     pairs = [[ring[i - 1], ring[i]] for i in range(len(ring))]
     speeds = []
     for apart in (pairs[1::2], pairs[2::2], pairs[:1]):  # in each, a rank has at most one partner
-        own, _ = dist.new_subgroups_by_enumeration(apart)
-        if own is not None:
-            speeds.append(_bandwidth(group.device, own))
+        if (own := own_subgroup(apart)) is not None:
+            speeds.append(_bandwidth(group.device, Peers(own, dist.get_rank(own), 2)))
         group.gather(None)
     return Finding("all-reduce in pairs", None, max(speeds))
 
@@ -154,11 +163,8 @@ def check_lock(folder: Path, group: Group) -> Finding:
     return Finding(f"does not reach {group.names[unaware or 0]}; runs use the file's time instead")
 
 
-def _bandwidth(device: torch.device, among: dist.ProcessGroup | None) -> float:
-    tensor = torch.zeros(1 << (26 if device.type == "cuda" else 21), device=device)
-    size = dist.get_world_size(among)
-    sent = 2 * tensor.nbytes * (size - 1) / size
-    return sent / _seconds(lambda: dist.all_reduce(tensor, group=among), device) / 1e9
+def _bandwidth(device: torch.device, peers: Peers) -> float:
+    return peers.bandwidth(device, 1 << (26 if device.type == "cuda" else 21), TIMED_CALLS)
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -22,7 +22,7 @@ from txl_dist.model.counts import parameter_shapes
 TRAINING_KEYS = {"step", "engine", "micro_batch_size", "tail_rows", "averaged_steps", "attention"}
 TRAINING_KEYS |= {"components", "corpus_fingerprint"}
 TRAINING_KEYS |= {"valid_loss", "valid_settings"}
-TRAINING_KEYS |= {"world_size", "text_skipped", "rewind", "loss_history"}
+TRAINING_KEYS |= {"world_size", "text_skipped", "rewind", "loss_history", "replicas"}
 # Keys that say where a run is, or how one start of it goes, and not what it trains.
 _INCIDENTAL = {"run.dir", "run.timeout_s", "run.resume_from", "run.skip_steps", "train.stop_at"}
 _INCIDENTAL |= {
@@ -69,6 +69,8 @@ def check_resume(
         fixed.append(f"it started from {began or 'random weights'}, not run.init_from={named}")
     if config.train.steps < (step := saved.training["step"]):
         fixed.append(f"it is past train.steps={config.train.steps}, at step {step}")
+    if saved.replicas > 1 and config.train.steps == step < saved.config.train.steps:
+        fixed.append(f"train.steps={step} leaves its replicas no step in which to merge")
     fixed += _without_effect(saved.config, config, step, is_branch_point)
     if fixed and is_branch_point:
         raise UserError(

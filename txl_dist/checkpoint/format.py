@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,10 @@ AVERAGE = "average"
 MEMORY = "memory"
 ORDER = "order"  # of the vocabulary by frequency
 OPTIMIZER = "optimizer"  # the state of an update that is not elementwise
+# With replicas, `WEIGHTS` are the synchronised ones. `kind_in_replica` names a replica's own kinds.
+OUTER = "outer_momentum"
+LOCAL = "replica_weights"
+CHANGE = "replica_change"  # what a replica has sent in an exchange that is under way
 FILE_BYTES = 1 << 28  # about the size of a file
 
 
@@ -42,6 +46,7 @@ def migrate(manifest: dict[str, Any], folder: Path) -> None:
             "tail_rows": None,
             "rewind": None,
             "text_skipped": 0,
+            "replicas": None,
         }
         absent |= {"components": {}, "loss_history": {}}
         manifest["training"] = training = absent | training
@@ -52,6 +57,10 @@ def migrate(manifest: dict[str, Any], folder: Path) -> None:
 
 
 MODEL = files.Format("txl_dist model", version=3, migrate=migrate)
+
+
+def kind_in_replica(kind: str, replica: int) -> str:
+    return f"{kind}.{replica}"
 
 
 def write_tensors(
@@ -143,6 +152,22 @@ class _Tensors(Mapping[str, Tensor]):
         return len(self._path_of)
 
 
+class _Mean(Mapping[str, Tensor]):
+    """Computes a mean of tensors only when it is asked for."""
+
+    def __init__(self, parts: list[Mapping[str, Tensor]]) -> None:
+        self._parts = parts
+
+    def __getitem__(self, name: str) -> Tensor:
+        return reduce(torch.add, (part[name] for part in self._parts)) / len(self._parts)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parts[0])
+
+    def __len__(self) -> int:
+        return len(self._parts[0])
+
+
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
     try:
@@ -225,14 +250,31 @@ class SavedModel:
             self._tensors[kind] = _Tensors([self.folder / name for name in names])
         return self._tensors[kind]
 
+    @property
+    def replicas(self) -> int:
+        return len(stored["engines"]) if (stored := self.training["replicas"]) else 1
+
+    def of_replica(self, kind: str, replica: int) -> Mapping[str, Tensor]:
+        """A replica's own tensors. In a run that now has more replicas, some share theirs."""
+        is_shared = self.replicas == 1
+        return self.tensors(kind if is_shared else kind_in_replica(kind, replica % self.replicas))
+
+    def weights_to_resume(self, replica: int, replicas: int) -> Mapping[str, Tensor]:
+        """A replica's own weights or, if their number has changed, the mean of all replicas'."""
+        if self.replicas == 1:
+            return self.tensors(WEIGHTS)
+        if self.replicas == replicas:
+            return self.of_replica(LOCAL, replica)
+        return _Mean([self.of_replica(LOCAL, number) for number in range(self.replicas)])
+
     def optimizer_layout(self) -> OptimizerLayout:
-        stored = {
-            name.rsplit("-", 2)[0]
-            for name in self.manifest["files"]
-            if name.endswith(".safetensors")
-        }
-        whole = {name.rpartition("/")[0] for name in self.tensors(OPTIMIZER)}
-        return OptimizerLayout(sorted(stored - {WEIGHTS, AVERAGE, MEMORY, ORDER, OPTIMIZER}), whole)
+        names = (name for name in self.manifest["files"] if name.endswith(".safetensors"))
+        stored = {name.rsplit("-", 2)[0] for name in names}
+        if self.replicas > 1:
+            stored = {kind.removesuffix(".0") for kind in stored if kind.endswith(".0")}
+        ours = {WEIGHTS, AVERAGE, MEMORY, ORDER, OPTIMIZER, LOCAL, CHANGE}
+        whole = {name.rpartition("/")[0] for name in self.of_replica(OPTIMIZER, 0)}
+        return OptimizerLayout(sorted(stored - ours), whole)
 
     def memory(self, lanes: range) -> Memory:
         stored = self.tensors(MEMORY)

@@ -81,7 +81,10 @@ def _within_the_run(
     done = latest.training["rewind"] if latest else None
     # To go back to the same step with another remedy is a new request.
     remedies = [run.seed, config.engine.precision, config.model.dropout, config.model.dropatt]
-    settings = files.json_digest([*remedies, config.optim.model_dump(exclude_defaults=True)])
+    exchange = {"replicas", "sync_every", "sync_delay"}
+    update = config.train.model_dump(include=exchange, exclude_defaults=True)
+    update |= config.optim.model_dump(exclude_defaults=True)
+    settings = files.json_digest([*remedies, update])
     request = {"resume_from": run.resume_from, "skip_steps": run.skip_steps, "settings": settings}
     if run.resume_from is None:
         if not run.skip_steps:
@@ -106,10 +109,12 @@ def _check_is_copy(latest: SavedModel, named: str, run_dir: str) -> None:
     """Refuses a run of another origin."""
     origin = files.user_path(named)
 
-    def weights(saved: SavedModel) -> dict[str, Any]:
-        return {k: v for k, v in saved.manifest["files"].items() if k.startswith(WEIGHTS)}
+    def state(saved: SavedModel) -> tuple[object, dict[str, Any]]:
+        # With replicas, the stored weights are the same from one exchange to the next.
+        weights = {k: v for k, v in saved.manifest["files"].items() if k.startswith(WEIGHTS)}
+        return saved.training and saved.training["step"], weights
 
-    if not (MODEL.holds(origin) and weights(SavedModel.at(origin)) == weights(latest)):
+    if not (MODEL.holds(origin) and state(SavedModel.at(origin)) == state(latest)):
         raise UserError(
             f"{run_dir} holds a run that did not branch from {named}. Choose another run.dir."
         )

@@ -5,14 +5,15 @@ Under a launcher with several ranks it reports scaling. `kernels` compiles the G
 no GPU needed, and shows their registers and spills. `host` shows the host's time in a training
 step by phase, with its operator calls, collectives, bytes sent and reads from the device.
 `goodput` trains on two ranks under torchrun while it kills one again and again, and compares the
-progress and the losses with an undisturbed run's.
+progress and the losses with an undisturbed run's. `scaling` trains on two hosts in network
+namespaces, which needs root, and draws efficiency against the bandwidth of their link.
 """
 
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from txl_dist import console
-from txl_dist.cli.arguments import add_local_rank, print_json, whole_number
+from txl_dist import console, files
+from txl_dist.cli.arguments import add_local_rank, check_out_file, print_json, whole_number
 from txl_dist.cli.ranks import ranks
 from txl_dist.cluster.rank_info import get_rank_info
 from txl_dist.config import Config, load_config, override
@@ -22,7 +23,9 @@ from txl_dist.errors import UserError, did_you_mean
 if TYPE_CHECKING:
     from txl_dist.cluster.group import Group
 
-TASKS = ("train", "evaluate", "generate", "sliding", "kernels", "host", "goodput")
+TASKS = ("train", "evaluate", "generate", "sliding", "kernels", "host", "goodput", "scaling")
+OWN_PROCESSES = {"kernels", "goodput", "scaling"}  # tasks that join no process group here
+RATES = (60, 200, 500, 1500)  # Mbit/s
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kill-every", type=whole_number(1), default=60, metavar="SECONDS", help="default: 60"
     )
+    parser.add_argument(
+        "--mbit", action="append", type=whole_number(1), metavar="RATE",
+        help=f"for scaling; repeatable; default: {', '.join(map(str, RATES))}",
+    )  # fmt: skip
+    parser.add_argument(
+        "--out", type=files.output_path, default="scaling.png", metavar="PNG", help="for scaling"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object for each row")
     add_local_rank(parser)
 
@@ -65,9 +75,11 @@ def run(args: argparse.Namespace) -> None:
         _report_kernels(args)
     if "goodput" in tasks:
         _report_goodput(args)
-    if tasks and set(tasks) <= {"kernels", "goodput"}:
+    if "scaling" in tasks:
+        _report_scaling(args)
+    if tasks and set(tasks) <= OWN_PROCESSES:
         return
-    timed = [task for task in tasks if task not in ("kernels", "host", "goodput")]
+    timed = [task for task in tasks if task not in {"host", *OWN_PROCESSES}]
     with ranks() as group:
         if "host" in tasks:
             _report_host(args, group)
@@ -98,6 +110,21 @@ def _report_goodput(args: argparse.Namespace) -> None:
     for name in args.config or [DEFAULT_PRESET]:
         config = load_config(name, [word for word in args.what if "=" in word])
         _print(args, "goodput", (name, config), goodput(config, args.kills, args.kill_every))
+
+
+def _report_scaling(args: argparse.Namespace) -> None:
+    from txl_dist.analysis.plots import scaling_plot
+    from txl_dist.bench.network import scaling_by_bandwidth
+
+    name, *others = args.config or [DEFAULT_PRESET]
+    if others or get_rank_info().launcher != "alone":
+        raise UserError("scaling takes one --config, and starts its own ranks without a launcher.")
+    check_out_file(args.out, None)
+    config = load_config(name, [word for word in args.what if "=" in word])
+    rows = scaling_by_bandwidth(config, sorted(set(args.mbit or RATES)), args.rounds)
+    _print(args, "scaling", (name, config), rows)
+    args.out.write_bytes(scaling_plot(rows))
+    console.log.info(f"Wrote {args.out}")
 
 
 def _report_kernels(args: argparse.Namespace) -> None:

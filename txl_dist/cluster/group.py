@@ -49,6 +49,11 @@ class Group:
     def is_rank0(self) -> bool:
         return self.rank == 0
 
+    @property
+    def ranks_by_node(self) -> list[list[int]]:
+        nodes = [name.partition(" on ")[2] for name in self.names]
+        return [[i for i, own in enumerate(nodes) if own == node] for node in dict.fromkeys(nodes)]
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
         values = [value] * self.world_size

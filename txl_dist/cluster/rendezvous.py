@@ -22,6 +22,7 @@ from txl_dist.errors import RunError, one_line
 HOST_TIMEOUT = timedelta(days=7)
 
 _stores: dict[RankInfo, dist.Store] = {}
+_group_options: dict[str, Any] = {}  # of the default group, which torch does not pass on
 
 
 def choose_device(rank_info: RankInfo) -> torch.device:
@@ -46,12 +47,13 @@ def start_process_group(
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         store = _store(rank_info, timeout)
         store = dist.PrefixStore(_meet(store, rank_info, timeout), store)
+        _group_options["timeout"] = timeout if device.type == "cuda" else None
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=store,
             rank=rank_info.rank,
             world_size=rank_info.world_size,
-            timeout=timeout if device.type == "cuda" else None,
+            **_group_options,
         )
         if rank_info.world_size == 1:
             return store, None
@@ -60,6 +62,11 @@ def start_process_group(
         raise RunError(_connection_error(rank_info, one_line(error))) from None
     finally:
         deadline.cancel()
+
+
+def own_subgroup(partition: list[list[int]]) -> Any:
+    """Makes a process group of each list of ranks, and returns this rank's, if it is in one."""
+    return dist.new_subgroups_by_enumeration(partition, **_group_options)[0]
 
 
 def _meet(store: dist.Store, rank_info: RankInfo, timeout: timedelta) -> str:

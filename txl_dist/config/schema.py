@@ -246,6 +246,12 @@ class TrainConfig(Section):
     """Lanes, over all ranks."""
     micro_batch_size: PositiveInt | Literal["auto"] = "auto"
     """The most lanes in one forward pass; `auto` makes the fewest passes that fit in memory."""
+    replicas: PositiveInt | Literal["nodes"] = 1
+    """Copies of the model that train apart, for a slow network. `nodes` is one on each node."""
+    sync_every: PositiveInt = 30
+    """Replicas exchange their changes once in this many steps."""
+    sync_delay: NonNegativeInt | None = None
+    """Steps that go on while an exchange is under way; a sixth of `sync_every` unless set."""
     tgt_len: PositiveInt = 512
     """Tokens in a segment."""
     mem_len: NonNegativeInt = 512
@@ -262,6 +268,10 @@ class TrainConfig(Section):
     """The loss has blown up only if it is above this times its best; 0 turns the check off."""
     divergence_steps: PositiveInt = 200
     """After the loss has stayed blown up for this many steps, the run stops as diverged."""
+
+    @property
+    def delay(self) -> int:
+        return self.sync_every // 6 if self.sync_delay is None else self.sync_delay
 
 
 class OptimConfig(Section):
@@ -309,6 +319,10 @@ class OptimConfig(Section):
     """Muon's momentum."""
     adam_lr_ratio: NonNegativeFloat = 1.0
     """With `muon`, the rate of embeddings, biases and norms as a multiple of `lr`."""
+    outer_lr: PositiveFloat = 1.0
+    """With replicas, the share of their mean change that an exchange applies."""
+    outer_momentum: Fraction = 0.5
+    """The Nesterov momentum of that update."""
 
     @property
     def final_lr(self) -> float:
@@ -579,6 +593,21 @@ def conflicts(config: Config) -> Iterator[str]:
     ):
         if compressed and length % compress.rate:
             yield f"compress.rate={compress.rate} does not divide {key}={length}. Use a multiple."
+    if config.train.delay > config.train.sync_every:
+        yield "train.sync_delay is above train.sync_every, but exchanges cannot overlap. Lower it."
+    engine = config.engine
+    without_replicas = {
+        "engine.name=fairscale": engine.name != "deepspeed",
+        "engine.zero_stage=3": engine.zero_stage == 3,
+        "engine.offload": engine.offload != "none",
+        "engine.fast_update=false": engine.fast_update is False,
+        "optim.update_every": config.optim.update_every > 1,
+        "optim.average_after": config.optim.average_after,
+        "log.layer_norms": config.log.layer_norms,
+    }
+    for setting, is_set in without_replicas.items():
+        if is_set and config.train.replicas != 1:
+            yield f"train.replicas does not go with {setting}. Unset one."
     only_relative = {
         "model.untie_r": model.untie_r,
         "compress.cmem_len": compress.cmem_len,

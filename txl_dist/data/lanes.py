@@ -57,14 +57,23 @@ class Lanes:
         return (start + steps_done * self.tgt_len) % self.tokens
 
 
-def lanes_of_rank(batch_size: int, rank: int, world_size: int) -> range:
-    """A rank's block of lanes. If they do not divide evenly, the first ranks have one more."""
+def lanes_of_rank(batch_size: int, rank: int, world_size: int, replicas: int = 1) -> range:
+    """A rank's block of its replica's lanes. If they do not divide, the first ranks have one more.
+
+    A replica has every R-th lane, so that each gets its share of every corpus in a mixture.
+    """
+    if world_size % replicas:
+        raise UserError(
+            f"train.replicas={replicas} does not divide the {world_size} rank(s). Set it to a "
+            "number that does, or to 'nodes'. A run can resume with any number of replicas."
+        )
     if world_size > batch_size:
         raise UserError(
             f"train.batch_size={batch_size} leaves some of the {world_size} ranks without a lane. "
             f"Raise it, or run on at most {batch_size}."
         )
-    return _split(range(batch_size), world_size)[rank]
+    replica, place = divmod(rank, world_size // replicas)
+    return _split(range(replica, batch_size, replicas), world_size // replicas)[place]
 
 
 def even_passes(batch_size: int, world_size: int, at_most: int) -> tuple[int, int]:

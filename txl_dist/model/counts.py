@@ -8,6 +8,9 @@ import torch
 from txl_dist.config import CompressConfig, Config, ModelConfig
 from txl_dist.model.transformer import TransformerXL
 
+LARGEST_BLOCK = 4  # layers; larger blocks take longer to compile
+FEWEST_BLOCKS = 4  # with fewer, little of the reduction overlaps the backward pass
+
 
 def parameter_shapes(config: Config) -> Mapping[str, torch.Size]:
     """Each parameter's shape, by name. A tied tensor appears once."""
@@ -60,3 +63,9 @@ def _linear(model: ModelConfig) -> int:
 def _head(model: ModelConfig) -> int:
     rows = len(model.cluster_ranges[0]) + len(model.cutoffs)
     return model.cluster_widths[0] * (rows + model.d_model * model.has_projections)
+
+
+def layers_in_a_block(n_layer: int) -> int:
+    """The layers that are compiled and sent together. One graph serves all, so it is a divisor."""
+    largest = max(min(LARGEST_BLOCK, n_layer // FEWEST_BLOCKS), 1)
+    return max(size for size in range(1, largest + 1) if n_layer % size == 0)

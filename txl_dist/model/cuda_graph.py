@@ -24,6 +24,7 @@ class CudaGraph(Generic[T]):
 
     def warm_up(self) -> T:
         """Runs the function. Libraries set themselves up on first use, which a capture forbids."""
+        gc.collect()  # a dead autograd graph would tie the gradients to the stream that it ran on
         torch.cuda.empty_cache()  # one stream cannot use the memory that another has cached
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):

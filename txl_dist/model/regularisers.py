@@ -26,11 +26,11 @@ class DropoutSeeds(NamedTuple):
     def of(cls, step_seed: Tensor, lanes: range, n_layer: int) -> "DropoutSeeds":
         """From a step's seed [1], for these lanes of the global batch."""
 
-        def numbers(start: int, stop: int) -> Tensor:
-            return torch.arange(start, stop, dtype=torch.int32, device=step_seed.device)
+        def numbers(start: int, stop: int, step: int = 1) -> Tensor:
+            return torch.arange(start, stop, step, dtype=torch.int32, device=step_seed.device)
 
         shared = derive(step_seed, numbers(-2, 0))
-        by_lane = derive(step_seed, numbers(lanes.start, lanes.stop))
+        by_lane = derive(step_seed, numbers(lanes.start, lanes.stop, lanes.step))
         sites = derive(by_lane, numbers(0, 2 + n_layer * SITES_IN_A_LAYER)[:, None])
         layers = sites[2:].unflatten(0, (n_layer, SITES_IN_A_LAYER))
         return cls(shared[:1], shared[1:], sites[0], sites[1], layers)

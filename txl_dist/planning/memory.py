@@ -1,5 +1,6 @@
 """Estimates a rank's memory, to choose the micro-batch. docs/performance.md checks the estimate."""
 
+import math
 from bisect import bisect_right
 from dataclasses import astuple, dataclass
 
@@ -39,6 +40,20 @@ class Placement:
     world_size: int
     precision: str
     on_gpu: bool
+    nodes: int = 1
+
+    @property
+    def ranks_per_node(self) -> int:
+        return math.ceil(self.world_size / self.nodes)
+
+
+def replica_count(config: Config, nodes: int) -> int:
+    return nodes if config.train.replicas == "nodes" else config.train.replicas
+
+
+def ranks_in_a_replica(config: Config, place: Placement) -> int:
+    """The ranks among which ZeRO shards."""
+    return max(place.world_size // replica_count(config, place.nodes), 1)
 
 
 def most_lanes(config: Config, place: Placement) -> int:
@@ -63,14 +78,17 @@ def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footpri
     autocast = uses_autocast(config)
     stored = stored_bytes(config, place)
 
-    weights = stored * parameters / (place.world_size if stage == 3 else 1)
-    gradients = stored * parameters / (place.world_size if stage >= 2 else 1)
+    ranks = ranks_in_a_replica(config, place)
+    weights = stored * parameters / (ranks if stage == 3 else 1)
+    gradients = stored * parameters / (ranks if stage >= 2 else 1)
     if micro_batch_size < most_lanes(config, place) or config.optim.update_every > 1:
         gradients *= 4 / stored  # their sum is in fp32
     # Adam's moments; ZeRO adds a master copy and, during the update, a flat fp32 gradient.
-    optimizer = (8 if autocast else 16) * parameters / (place.world_size if stage else 1)
+    optimizer = (8 if autocast else 16) * parameters / (ranks if stage else 1)
     if config.optim.name == "muon":  # the owner's whole copy and its gradient, but one moment
-        optimizer += 4 * parameters / place.world_size
+        optimizer += 4 * parameters / ranks
+    if ranks < place.world_size:  # synchronised weights, momentum, and a 16-bit change and sum
+        optimizer += 12 * parameters / ranks
     if place.on_gpu and config.engine.offload != "none":
         optimizer = 0
     if place.on_gpu and config.engine.offload == "all":

@@ -4,8 +4,9 @@ import math
 from dataclasses import asdict, replace
 from typing import Any
 
-from txl_dist.config import Config
-from txl_dist.data.lanes import even_passes
+from txl_dist.config import Config, override
+from txl_dist.data.lanes import even_passes, lanes_of_rank
+from txl_dist.errors import UserError
 from txl_dist.model.counts import count_parameters, training_flops_per_token
 from txl_dist.planning import timing
 from txl_dist.planning.memory import (
@@ -14,27 +15,44 @@ from txl_dist.planning.memory import (
     estimate,
     largest_micro_batch,
     most_lanes,
+    replica_count,
 )
-from txl_dist.planning.timing import Hardware, StepCost
+from txl_dist.planning.timing import StepCost
+from txl_dist.planning.traffic import Hardware
 
 NEARLY_FASTEST = 1.25  # times the shortest run; from there on, more GPUs are not worth having
 SHARE_FOR_SAVES = 0.05  # of a run's time that the disk is busy, at the suggested interval
 
 
 def plan(
-    config: Config, place: Placement, hardware: Hardware, price: float | None = None
+    config: Config,
+    place: Placement,
+    hardware: Hardware,
+    per_node: int,
+    price: float | None = None,
+    most_nodes: float = math.inf,
 ) -> dict[str, Any]:
     """All the figures of `txl plan`, by name. `price` is for one GPU and one hour."""
     train = config.train
-    lanes = most_lanes(config, place)
+    if train.replicas == "nodes" and place.world_size % place.nodes:
+        raise UserError(
+            f"train.replicas=nodes needs as many GPUs on each node, but {place.world_size} do not "
+            f"divide among {place.nodes} nodes."
+        )
+    replicas = replica_count(config, place.nodes)
+    lanes = len(lanes_of_rank(train.batch_size, 0, place.world_size, replicas))
     tokens = train.steps * train.batch_size * train.tgt_len
     stages = [_at_stage(config, stage, place, hardware.capacity) for stage in range(4)]
     chosen = stages[config.engine.zero_stage]
     step = timing.step_cost(config, place, chosen["passes"], hardware)
 
-    counts = sorted({*_divisors(train.batch_size), place.world_size})
-    scaling = [_on_gpus(config, replace(place, world_size=count), hardware) for count in counts]
+    valid = _valid_counts(config, per_node)
+    even = (n for n in valid if train.batch_size % n == 0 and n <= most_nodes * per_node)
+    counts = sorted({*even, place.world_size})
+    places = [replace(place, world_size=n, nodes=math.ceil(n / per_node)) for n in counts]
+    scaling = [_on_gpus(config, each, hardware) for each in places]
     own = scaling[counts.index(place.world_size)]
+    replicated = _replicated(config, place)
     fitting = [row for row in scaling if row["fits"]] or scaling
     shortest = min(row["hours"] for row in fitting)
     enough = next(row["gpus"] for row in fitting if row["hours"] <= NEARLY_FASTEST * shortest)
@@ -43,7 +61,10 @@ def plan(
     return {
         "parameters": count_parameters(config),
         "gpus": place.world_size,
-        "valid_gpu_counts": list(range(1, train.batch_size + 1)),
+        "nodes": place.nodes,
+        "replicas": replicas,
+        "hardware": asdict(hardware),
+        "valid_gpu_counts": valid,
         "lanes_per_gpu": lanes,
         "tokens_per_gpu": lanes * train.tgt_len,
         "total_tokens": tokens,
@@ -64,8 +85,51 @@ def plan(
         "suggested_eval_lanes": place.world_size,
         "most_useful_gpus": enough,
         "estimated_scaling": scaling,
-        "warnings": _warnings(config, place, step, chosen["fits"]),
+        "with_replicas": replicated and _on_gpus(replicated, place, hardware),
+        "warnings": _warnings(config, place, step, chosen["fits"]) + _of_nodes(own, fitting),
     }
+
+
+def _valid_counts(config: Config, per_node: int) -> list[int]:
+    """The numbers of GPUs that the run can use. With a replica on each node, in whole nodes."""
+    counts = range(1, config.train.batch_size + 1)
+    if config.train.replicas == "nodes":
+        return [n for n in counts if n <= per_node or n % per_node == 0]
+    return [n for n in counts if n % config.train.replicas == 0]
+
+
+def _replicated(config: Config, place: Placement) -> Config | None:
+    """The same run with a replica on each node, if it has fewer and could."""
+    if replica_count(config, place.nodes) >= place.nodes or place.world_size % place.nodes:
+        return None
+    try:
+        return override(config, ["train.replicas=nodes"])
+    except UserError:  # another of its settings rules them out
+        return None
+
+
+def _of_nodes(own: dict[str, Any], scaling: list[dict[str, Any]]) -> list[str]:
+    smaller = [row for row in scaling if row["nodes"] < own["nodes"]]
+    best = min(smaller, key=lambda row: row["hours"], default=own)
+    if best["hours"] >= own["hours"]:
+        return []
+    return [
+        f"Fewer nodes would be faster: {best['hours']:,.1f} hours on {best['nodes']}, against "
+        f"{own['hours']:,.1f} on {own['nodes']}."
+    ]
+
+
+def communication_fix(config: Config, place: Placement) -> str:
+    """A sentence on how a run could communicate less."""
+    engine = config.engine
+    fixes = ["use fewer GPUs" if place.on_gpu else "use fewer ranks", "raise train.batch_size"]
+    if replica_count(config, place.nodes) > 1:
+        fixes.insert(0, "raise train.sync_every")
+    if _replicated(config, place):
+        fixes.insert(0, "set train.replicas=nodes")
+    if engine.name == "deepspeed" and engine.reduces_in(place.precision) == "fp32":
+        fixes.append("set engine.reduce_dtype=bf16")
+    return f"To fix that, {', '.join(fixes[:-1])} or {fixes[-1]}."
 
 
 def _on_gpus(config: Config, place: Placement, hardware: Hardware) -> dict[str, Any]:
@@ -85,16 +149,13 @@ def _on_gpus(config: Config, place: Placement, hardware: Hardware) -> dict[str, 
     seconds += saves * timing.checkpoint_bytes(config, place) / timing.SNAPSHOT_BYTES_PER_S
     return {
         "gpus": place.world_size,
+        "nodes": place.nodes,
         "step_ms": 1000 * step.total,
         "busy_share": step.compute / step.total,
         "hours": seconds / 3600,
         "gpu_hours": place.world_size * seconds / 3600,
         "fits": memory["fits"],
     }
-
-
-def _divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if number % size == 0]
 
 
 def _round_up(number: float) -> int:
@@ -116,12 +177,9 @@ def _warnings(config: Config, place: Placement, step: StepCost, fits: bool) -> l
             f"{enough} GPUs would be as fast: the busiest would also have {lanes} lanes."
         )
     if step.communication > step.compute:
-        engine = config.engine
-        can_halve = engine.name == "deepspeed" and engine.reduces_in(place.precision) == "fp32"
         warnings.append(
             f"Communication will dominate, at about {step.communication / step.compute:.1f} times "
-            "the computation. Use fewer GPUs or a larger train.batch_size"
-            f"{', or set engine.reduce_dtype=bf16' * can_halve}."
+            f"the computation. {communication_fix(config, place)}"
         )
     if place.on_gpu and step.host > step.compute + step.exposed:
         warnings.append(

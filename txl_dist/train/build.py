@@ -21,6 +21,7 @@ from txl_dist.train.loader import Prefetcher
 from txl_dist.train.metrics.logger import MetricsLogger
 from txl_dist.train.metrics.profiler import StepProfiler
 from txl_dist.train.place import PlacedRun
+from txl_dist.train.replicas import Replicas
 from txl_dist.train.resolve import ResolvedRun
 from txl_dist.train.state import TrainState
 from txl_dist.train.step import TrainStep
@@ -35,7 +36,8 @@ def build_state(run: ResolvedRun, placed: PlacedRun, group: Group) -> TrainState
     torch.manual_seed(config.run.seed)
     weights = compatibility.starting_weights(run.initial, config) if run.initial else None
     if resumed:
-        weights = resumed.tensors(WEIGHTS)
+        replicas = placed.engine.replicas
+        weights = resumed.weights_to_resume(group.rank * replicas // group.world_size, replicas)
     ranks = _token_ranks(run, group)
     shape = config.model.using(placed.attention)
     model = TransformerXL(shape, config.compress, weights=weights, token_ranks=ranks)
@@ -58,12 +60,17 @@ def build_state(run: ResolvedRun, placed: PlacedRun, group: Group) -> TrainState
             "corpus_fingerprint": run.corpus.fingerprint,
             "world_size": group.world_size,
         },
+        replicas=Replicas(engine, config.train, config.optim)
+        if engine.setup.replicas > 1
+        else None,
         text_skipped=run.resume.text_skipped,
     )
     if resumed:
         has_other_text = resumed.corpus_fingerprint != run.corpus.fingerprint  # in a branch
         with group.sync_errors():
             state.load(resumed, with_memory=not (run.resume.skips or has_other_text))
+        if state.replicas:
+            state.replicas.send_again()
         if has_other_text:  # a harder text is no divergence
             state.monitor.history = LossHistory()
     return state

@@ -21,7 +21,13 @@ from txl_dist.inference.capacity import check_fits
 from txl_dist.inference.language_model import inference_attention
 from txl_dist.model.counts import count_parameters
 from txl_dist.model.ops import DTYPES, resolve_precision
-from txl_dist.planning.memory import Placement, check_possible, largest_micro_batch, most_lanes
+from txl_dist.planning.memory import (
+    Placement,
+    check_possible,
+    largest_micro_batch,
+    most_lanes,
+    replica_count,
+)
 from txl_dist.train.engines.base import EngineSetup
 from txl_dist.train.engines.deepspeed_config import deepspeed_config, describe_update
 from txl_dist.train.loader import LaneLoader, Loader
@@ -42,13 +48,15 @@ class PlacedRun:
 def place_run(run: ResolvedRun, group: Group) -> PlacedRun:
     """Chooses the precision, then the attention, then the micro-batch. Call it on all ranks."""
     config, resumed = run.config, run.resume.saved
-    lanes = lanes_of_rank(config.train.batch_size, group.rank, group.world_size)
+    replicas = replica_count(config, _nodes(config, group))
+    lanes = lanes_of_rank(config.train.batch_size, group.rank, group.world_size, replicas)
     capacity = min(group.gather(capacity_of(group.device, group.local_world_size)))
     compiled = should_compile(config, group)
     with group.sync_errors():
         loader = _loader(run, lanes)
         precision = resolve_precision(config.engine.precision, group.device)
-        place = Placement(group.world_size, precision, group.device.type == "cuda")
+        on_gpu = group.device.type == "cuda"
+        place = Placement(group.world_size, precision, on_gpu, len(group.ranks_by_node))
         check_possible(config, place, capacity)
         if config.eval.every:
             check_fits(config.model, config.resolved_eval(), group.device)
@@ -70,6 +78,7 @@ def place_run(run: ResolvedRun, group: Group) -> PlacedRun:
             batch_size=config.train.batch_size,
             deepspeed_extras=run.components.deepspeed_extras,
             compile=compiled,
+            replicas=replicas,
             layer_norms=config.log.layer_norms,
             cuda_graphs=should_use_cuda_graphs(config, group.device, run.components),
             saved_state=resumed.optimizer_layout() if resumed else None,
@@ -79,6 +88,19 @@ def place_run(run: ResolvedRun, group: Group) -> PlacedRun:
     placed = PlacedRun(loader, micro_batches(lanes, passes), engine, attention, eval_attention)
     log.info("\n".join(_summary(run, placed, group.world_size)))
     return placed
+
+
+def _nodes(config: Config, group: Group) -> int:
+    """The number of nodes. Where each is to be a replica, they must hold equal blocks of ranks."""
+    nodes = group.ranks_by_node
+    size = group.world_size // len(nodes)
+    blocks = [list(range(first, first + size)) for first in range(0, group.world_size, size)]
+    if config.train.replicas == "nodes" and nodes != blocks:
+        raise UserError(
+            f"train.replicas=nodes needs as many consecutive ranks on each node, but they have "
+            f"{nodes}. Start the ranks that way, or give a number."
+        )
+    return len(nodes)
 
 
 def _loader(run: ResolvedRun, lanes: range) -> Loader:
@@ -109,8 +131,15 @@ def _summary(run: ResolvedRun, placed: PlacedRun, world_size: int) -> Iterator[s
         f"{engine.device.type} with {engine.describe(placed.attention)}"
     )
     yield f"Update: {describe_update(engine)}"
+    if engine.replicas > 1:
+        yield (
+            f"Replicas: {engine.replicas} of {world_size // engine.replicas} rank(s), which "
+            f"exchange their changes every {config.train.sync_every:,} steps"
+        )
     if resumed := run.resume.saved:
         yield f"Resuming from step {run.resume.step:,} ({resumed.folder})"
+        if resumed.replicas not in (1, engine.replicas):
+            yield f"It had {resumed.replicas} replicas, and goes on from the mean of their weights"
     if run.resume.skips:
         yield f"Passing over the text of {run.resume.skips:,} steps"
 

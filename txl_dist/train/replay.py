@@ -54,9 +54,9 @@ class Replay:
         if self._graph is None:
             return self._step() if self._failed else self._step_and_capture()
         result = self._graph.replay()
-        if self._group.world_size > 1:
+        if self._engine.peers.size > 1:
             # NCCL's watchdog does not see captured collectives. If they hang, this one times out.
-            dist.all_reduce(self._probe)
+            dist.all_reduce(self._probe, group=self._engine.peers.process_group)
         return result
 
     def release(self) -> None:
@@ -68,7 +68,8 @@ class Replay:
         before = [] if self._checked else self._snapshot()
         self._graph = CudaGraph(self._step_or_discard)
         result = self._graph.warm_up()
-        if not self._checked and not result.numbers()[0].isfinite():
+        # Each replica has a norm of its own, and all ranks must take the same path.
+        if not self._checked and not all(self._group.gather(bool(result.numbers()[0].isfinite()))):
             self.release()  # a skipped update would leave the optimizer unchecked
             return result
         failure = self._group.first(self._capture())

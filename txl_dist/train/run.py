@@ -81,7 +81,7 @@ def run(request: Request, group: Group, components: Components) -> tuple[TrainRe
     if not finished:
         reason = next(why for why in group.gather(STOP.reason) if why not in (None, PASSED_ON))
         log.info(f"Stopped at step {state.step:,} on {reason}. The same command resumes.")
-    elif skipped := state.engine.counters.skipped_in_a_row:
+    elif skipped := state.counters().skipped_in_a_row:
         log.warning(f"The last {skipped:,} update(s) had non-finite gradients, and were skipped.")
     loss = None if state.valid_loss is None or math.isnan(state.valid_loss) else state.valid_loss
     summary = _progress_made(state.step, resolved.steps, run_dir.path)

@@ -17,6 +17,7 @@ from txl_dist.checkpoint.format import (
     WEIGHTS,
     SavedModel,
     host_copy,
+    kind_in_replica,
     memory_tensors,
     order_tensors,
 )
@@ -31,6 +32,7 @@ from txl_dist.train.engines.guard import Counters
 from txl_dist.train.loader import Loader
 from txl_dist.train.optim.average import WeightAverage
 from txl_dist.train.replay import StepResult
+from txl_dist.train.replicas import Replicas
 from txl_dist.train.step import TrainStep
 from txl_dist.train.task import Batch
 
@@ -46,6 +48,7 @@ class TrainState:
     loader: Loader
     monitor: LossMonitor
     facts: dict[str, Any]  # of this start, which a checkpoint records for the next
+    replicas: Replicas | None = None
     text_skipped: int = 0  # steps by which the loader runs ahead
     step: int = 0
     average: WeightAverage = field(default_factory=WeightAverage)
@@ -59,8 +62,22 @@ class TrainState:
         result = self.train_step(self.step, batch, tail_targets)
         if result.norm is not None and is_averaging(self.config.optim, self.step):
             self.average.add(self.engine.full_state(WEIGHTS))
+        if self.replicas:
+            self.replicas.after_step(self.step)
         PROGRESS.is_starting = False
         return result
+
+    def counters(self) -> Counters:
+        """The engine's, or those of the replica that skips the most. Call it on all ranks."""
+        own = self.engine.counters
+        everyones = self.group.gather(own) if self.replicas else [own]
+        return max(everyones, key=lambda each: (each.skipped_in_a_row, each.skipped))
+
+    def weights_to_score(self) -> Mapping[str, Tensor]:
+        """Those that a checkpoint of this step would give to inference."""
+        if self.replicas:
+            return self.replicas.synchronised_weights()
+        return self.average.weights or self.engine.full_state(WEIGHTS)
 
     def load(self, saved: SavedModel, with_memory: bool = True) -> None:
         """Resumes from a checkpoint, whose weights the engine already has."""
@@ -69,9 +86,12 @@ class TrainState:
         self.step = training["step"]
         engine = self.engine
         for kind in engine.state_kinds:
-            engine.load_state(kind, saved.tensors(kind))
-        engine.whole.load_state(saved.tensors(OPTIMIZER))
-        self.engine.load_counters(Counters(**training["engine"]))
+            engine.load_state(kind, saved.of_replica(kind, engine.replica))
+        engine.whole.load_state(saved.of_replica(OPTIMIZER, engine.replica))
+        counters = training["replicas"]["engines"] if training["replicas"] else [training["engine"]]
+        engine.load_counters(Counters(**counters[engine.replica % len(counters)]))
+        if self.replicas:
+            self.replicas.load(saved)
         if is_averaging(config.optim, self.step):
             self.average = WeightAverage(saved.tensors(AVERAGE), training["averaged_steps"])
         self.monitor.history = LossHistory(**training["loss_history"])
@@ -98,20 +118,34 @@ class TrainState:
             "loss_history": asdict(self.monitor.history),
             "averaged_steps": self.average.count,
             "engine": asdict(self.engine.counters),
+            "replicas": self._replica_scalars(),
         }
+
+    def _replica_scalars(self) -> dict[str, Any] | None:
+        if not self.replicas:
+            return None
+        engines = self.group.gather(asdict(self.engine.counters))[:: self.engine.peers.size]
+        return {"engines": engines, "receives_at": self.replicas.receives_at}
 
     def _own_tensors(self) -> dict[str, dict[str, Tensor]]:
         """Tensors are gathered one at a time, and each is copied by the rank that will write it."""
-        group = self.group
-        writer_of = _assign_writers(self.config, group.world_size)
+        engine = self.engine
+        writer_of = _assign_writers(self.config, engine.peers.size)
+        state = {OPTIMIZER: {name: host_copy(own) for name, own in engine.whole.state().items()}}
         whole: dict[str, Mapping[str, Tensor]] = {
-            kind: self.engine.full_state(kind) for kind in (WEIGHTS, *self.engine.state_kinds)
+            k: engine.full_state(k) for k in engine.state_kinds
         }
-        owned = self.engine.whole.state()
-        snapshot = {MEMORY: {}, OPTIMIZER: {k: host_copy(v) for k, v in owned.items()}}
-        snapshot[ORDER] = order_tensors(self.engine.model.token_ranks) if group.is_rank0 else {}
-        for kind, tensors in (whole | {AVERAGE: self.average.weights}).items():
-            own = (pair for pair in tensors.items() if writer_of[pair[0]] == group.rank)
+        if replicas := self.replicas:
+            state = {kind_in_replica(OPTIMIZER, engine.replica): state[OPTIMIZER]}
+            whole |= replicas.own_state()
+            whole = {kind_in_replica(kind, engine.replica): own for kind, own in whole.items()}
+            whole |= replicas.shared_state() if engine.replica == 0 else {}
+        else:
+            whole |= {WEIGHTS: engine.full_state(WEIGHTS), AVERAGE: self.average.weights}
+        snapshot: dict[str, dict[str, Tensor]] = {**state, MEMORY: {}}
+        snapshot[ORDER] = order_tensors(engine.model.token_ranks) if self.group.is_rank0 else {}
+        for kind, tensors in whole.items():
+            own = (pair for pair in tensors.items() if writer_of[pair[0]] == engine.peers.rank)
             snapshot[kind] = {name: host_copy(tensor) for name, tensor in own}
             PROGRESS.mark()
         for lanes, buffer in self.train_step.memories.items():

@@ -145,7 +145,7 @@ class TrainStep:
         return self.mean_over_lanes(losses[-len(self.memories) :])["loss"]
 
     def forward_seconds(self) -> float:
-        """The time of the latest step's forward passes, which below ZeRO 3 wait for no rank."""
+        """The time of the latest forward passes. Below ZeRO 3, a slow rank delays only its own."""
         return sum(stopwatch.seconds() for stopwatch in self._stopwatches.values())
 
     def release_graph(self) -> None:
@@ -173,10 +173,12 @@ class TrainStep:
         final = next(reversed(self.memories))
         for lanes in self._repeated():
             self._engine.accumulate(partial(self._losses, lanes), weight=0.0, last=False)
-        lanes_in_update = self._config.train.batch_size * steps_in_update
+        peers, replicas = self._engine.peers, self._engine.setup.replicas
+        in_replica = range(self._engine.replica, self._config.train.batch_size, replicas)
+        lanes_in_update = len(in_replica) * steps_in_update
         losses: list[Losses] = []
         for lanes, buffer in self.memories.items():
-            weight = len(lanes) * self._group.world_size / lanes_in_update
+            weight = len(lanes) * peers.size / lanes_in_update
             last = updates and lanes == final
             own, memory = self._engine.accumulate(partial(self._losses, lanes), weight, last)
             buffer.update(memory)
@@ -188,7 +190,8 @@ class TrainStep:
         return [next(iter(self.memories))] * (self._engine.setup.micro_batches - len(self.memories))
 
     def _part(self, batch: Batch, lanes: range) -> Batch:
-        rows = slice(lanes.start - self._first_lane, lanes.stop - self._first_lane)
+        first = (lanes.start - self._first_lane) // lanes.step
+        rows = slice(first, first + len(lanes))
         return {name: tensor[rows] for name, tensor in batch.items()}
 
     def _losses(self, lanes: range, model: TransformerXL) -> tuple[Losses, Memory]:
@@ -213,6 +216,7 @@ class TrainStep:
         engine = self._engine
         failure = None
         assert engine.flat
+        engine.flat.wait_for(list(engine.flat.flats))
         try:
             for lanes in {len(lanes): lanes for lanes in self.memories}.values():
                 losses, _ = engine.module(partial(self._losses, lanes))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from txl_dist import console
@@ -126,7 +126,7 @@ class Trainer:
 
     def _count_skipped_updates(self) -> int:
         """How many of the latest updates had non-finite gradients. It raises after too many."""
-        in_a_row = self.state.engine.counters.skipped_in_a_row
+        in_a_row = self.state.counters().skipped_in_a_row
         self.state.monitor.check_skipped(self.state.step, in_a_row)
         return in_a_row
 
@@ -137,6 +137,7 @@ class Trainer:
             console.progress("step", self.steps.last, self.state.step, lines=False) as bar,
             self.profiler,
             self.state.train_step,
+            self.state.replicas or nullcontext(),
         ):
 
             def show_progress(note: str | None) -> None:
@@ -152,7 +153,7 @@ class Trainer:
 
     def _end_diverged(self, verdict: DivergedError) -> FinalError:
         state = self.state
-        if self.steps.is_between_updates(state.step) and not state.engine.counters.skipped_in_a_row:
+        if self.steps.is_between_updates(state.step) and not state.counters().skipped_in_a_row:
             self.save()  # in case that the user knows better
         self.checkpointer.wait()
         message = f"The run has diverged: {verdict}. Try a lower optim.lr or more warm-up."

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from txl_dist.analysis.attention import observe
-from txl_dist.checkpoint.format import WEIGHTS, SavedModel
+from txl_dist.checkpoint.format import SavedModel
 from txl_dist.cluster.background import in_background, wait_for_read
 from txl_dist.cluster.group import Group
 from txl_dist.cluster.progress import PROGRESS
@@ -82,8 +82,7 @@ class Validator:
         state.train_step.release_graph()  # its memory may be needed
         started = time.monotonic()
         # All collectives come first, so that a rank that fails below leaves none waiting.
-        whole = state.average.weights or state.engine.full_state(WEIGHTS)
-        weights = {name: tensor.cpu() for name, tensor in whole.items()}
+        weights = {name: tensor.cpu() for name, tensor in state.weights_to_score().items()}
         try:
             model, score, scores = self._score(weights, state.engine.model.token_ranks)
         except StoppedError:

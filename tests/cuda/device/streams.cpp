@@ -30,6 +30,7 @@ struct Capture {
   unsigned long long id;
   std::thread::id thread;
   cudaStreamCaptureMode mode;
+  cudaStream_t first;
   std::map<cudaStream_t, Finished> streams;  // the first, and those that have waited for it
   bool is_broken = false;
 };
@@ -160,6 +161,9 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   }
   auto& finished = capture()->streams[stream];  // the stream joins the capture, if it has not yet
   for (const auto& [other, count] : event->finished) {
+    if (stream == capture()->first && count > finished[other]) {
+      trace("wait", "another stream", {{"launches", count}});
+    }
     finished[other] = std::max(finished[other], count);
   }
   return cudaSuccess;
@@ -194,7 +198,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mo
     return fault(cudaErrorStreamCaptureUnsupported, "a capture on the default stream, or a second");
   }
   static unsigned long long captures = 0;
-  capture() = Capture{++captures, std::this_thread::get_id(), mode, {{stream, {}}}};
+  capture() = Capture{++captures, std::this_thread::get_id(), mode, stream, {{stream, {}}}};
   trace("capture", "begin");
   return cudaSuccess;
 }

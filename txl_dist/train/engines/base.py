@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from txl_dist.checkpoint.format import WEIGHTS, OptimizerLayout
+from txl_dist.cluster.peers import Peers
 from txl_dist.config import EngineConfig, OptimConfig
 from txl_dist.errors import UserError
 from txl_dist.model import Memory, TransformerXL
@@ -38,6 +39,7 @@ class EngineSetup:
     cuda_graphs: bool = False
     batch_size: int | None = None  # over all ranks; by default, all micro-batches are full
     layer_norms: bool = False
+    replicas: int = 1
     saved_state: OptimizerLayout | None = None  # in the checkpoint that the run resumes from
 
     def describe(self, attention: str) -> str:
@@ -79,6 +81,8 @@ class Engine(ABC):
     ) -> None:
         self.model = model.to(setup.device) if autocast else model
         self.setup = setup
+        self.peers = Peers.in_replica(setup.replicas)  # the ranks that share this model
+        self.replica = dist.get_rank() // self.peers.size
         self.parameters = dict(model.named_parameters())
         # Its groups soon hold this rank's share of the fp32 weights instead.
         self.optimizer = build_checked(build, model, setup.optim)
@@ -106,7 +110,7 @@ class Engine(ABC):
         self.flat = None
         if setup.engine.can_compile:
             group_of = {p: i for i, group in enumerate(groups) for p in group["params"]}
-            self.module = self.flat = FlatModel(model, dist.get_world_size(), self.module, group_of)
+            self.module = self.flat = FlatModel(model, self.peers.size, self.module, group_of)
             # A group for each flat tensor, so that ZeRO gives every rank an equal share of each.
             pairs = zip(self.flat.groups, self.flat.flats, strict=True)
             self.optimizer.param_groups = [groups[i] | {"params": [flat]} for i, flat in pairs]
@@ -174,6 +178,38 @@ class Engine(ABC):
         for name, weight in self.whole.weights.items() if kind == WEIGHTS else ():
             weight.detach().copy_(tensors[name])
 
+    def own_shards(self) -> list[Tensor]:
+        """This rank's part of the fp32 weights of each flat tensor. It may be changed in place."""
+        return [shard.own_part(shard.tensor.detach()) for shard in self._shards]
+
+    def own_shards_changed(self) -> None:
+        """Call it after such a change, to bring all other copies of the weights up to date."""
+        self.whole.read_from_shards()
+
+    def by_name(self, shards: Sequence[Tensor]) -> Mapping[str, Tensor]:
+        """Whole tensors from every rank's values that are laid out as `own_shards`."""
+        assert self.flat
+        shard_of = dict(zip(self.flat.flats, shards, strict=True))
+        return _Gathered(
+            self.parameters, self.flat.by_name(lambda flat: self._joined(shard_of[flat]))
+        )
+
+    def shards_of(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        """The reverse of `by_name`, in fp32."""
+        assert self.flat
+        flats = (
+            layout.pack(tensors.__getitem__, torch.device("cpu")) for layout in self.flat.layouts
+        )
+        own = (flat.chunk(self.peers.size)[self.peers.rank] for flat in flats)
+        return [part.to(self.setup.device, copy=True) for part in own]
+
+    def _joined(self, shard: Tensor) -> Tensor:
+        if self.peers.size == 1:
+            return shard
+        whole = shard.new_empty(self.peers.size * len(shard))
+        dist.all_gather(list(whole.chunk(self.peers.size)), shard, self.peers.process_group)
+        return whole
+
     def load_counters(self, counters: Counters) -> None:
         self.guard.write(counters)
         for state in self._elementwise_states():
@@ -208,7 +244,12 @@ class Engine(ABC):
         """Describes the tensors that the optimizer has in place of the flat ones."""
         assert self.flat
         return [
-            Shard(tensor, places_in_chunks(layout.spans(), sum(layout.sizes)), is_replicated)
+            Shard(
+                tensor,
+                places_in_chunks(layout.spans(), sum(layout.sizes), self.peers),
+                self.peers,
+                is_replicated,
+            )
             for tensor, layout in zip(tensors, self.flat.layouts, strict=True)
         ]
 
@@ -216,7 +257,8 @@ class Engine(ABC):
         """Takes a step that changes nothing, since an optimizer's state exists only after one."""
         if self.flat:  # the library has moved and cast the flat tensors
             self.flat.share_memory_with_model()
-        self.whole.share_out(shards, self.setup.device)
+        self._shards = shards
+        self.whole.share_out(shards, self.peers, self.setup.device)
         self._groups = self.optimizer.param_groups
         names: dict[Tensor, str] = {weight: name for name, weight in self.parameters.items()}
         wanted = self.setup.layer_norms

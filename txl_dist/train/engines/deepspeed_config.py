@@ -24,10 +24,10 @@ _RESERVED = {
 def uses_fast_update(setup: EngineSetup) -> bool:
     """Whether ZeRO runs as `FastZeroEngine`, which does its own reduction and loss scaling."""
     engine = setup.engine
-    if engine.fast_update is True and (key := _users_loss_scaling(setup)):
+    if (engine.fast_update is True or setup.replicas > 1) and (key := _users_loss_scaling(setup)):
         raise UserError(
             f"--deepspeed_config sets {key}, which only DeepSpeed's own update follows. "
-            "Remove it, or set engine.fast_update=false."
+            "Remove it, or set engine.fast_update=false and train.replicas=1."
         )
     return engine.can_update_fast and bool(engine.fast_update) and not _users_loss_scaling(setup)
 
@@ -36,7 +36,7 @@ def describe_update(setup: EngineSetup) -> str:
     """Whose code reduces, checks and clips the gradients, for the run's first lines."""
     engine = setup.engine
     if uses_fast_update(setup):
-        return "txl_dist's reduction and overflow check (engine.fast_update), DeepSpeed's step"
+        return "txl_dist's communication and overflow check (engine.fast_update), DeepSpeed's step"
     if engine.name == "fairscale" or engine.zero_stage == 0:
         library = "FairScale" if engine.name == "fairscale" else "DeepSpeed"
         return f"{library}'s reduction and step, txl_dist's overflow check"

@@ -7,6 +7,8 @@ import logging
 import math
 import os
 import warnings
+from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import deepspeed
@@ -18,12 +20,14 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from txl_dist.checkpoint.format import WEIGHTS
+from txl_dist.cluster.peers import Peers
 from txl_dist.errors import UserError
 from txl_dist.model import Memory, TransformerXL
 from txl_dist.model.ops import DTYPES
 from txl_dist.train.engines import deepspeed_internals as internals
 from txl_dist.train.engines.base import Engine, EngineSetup, Forward
 from txl_dist.train.engines.deepspeed_config import accumulate_dtype, deepspeed_config
+from txl_dist.train.engines.gatherer import WeightGatherer
 from txl_dist.train.engines.guard import Counters, total_norm
 from txl_dist.train.engines.reducer import GradientReducer
 from txl_dist.train.engines.whole import Place, Shard
@@ -31,7 +35,9 @@ from txl_dist.train.optim.build import OptimizerBuilder
 from txl_dist.train.task import Losses
 
 
-def _initialize(module: nn.Module, optimizer: torch.optim.Optimizer, setup: EngineSetup) -> Any:
+def _initialize(
+    module: nn.Module, optimizer: torch.optim.Optimizer, setup: EngineSetup, peers: Peers
+) -> Any:
     needs_fp16 = setup.precision == "fp16" and setup.engine.zero_stage
     if needs_fp16 and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("DeepSpeed has no fp16 on this processor. Set engine.precision=bf16.")
@@ -48,12 +54,30 @@ def _initialize(module: nn.Module, optimizer: torch.optim.Optimizer, setup: Engi
     config = deepspeed_config(
         setup, dist.get_world_size(), sum(map(torch.numel, module.parameters()))
     )
+    mpu = _as_mpu(peers) if setup.replicas > 1 else None
     try:
-        return deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+        return deepspeed.initialize(model=module, optimizer=optimizer, config=config, mpu=mpu)[0]
     except ValidationError as error:
         name = ".".join(map(str, error.errors()[0]["loc"]))
         problem = error.errors()[0]["msg"]
         raise UserError(f"--deepspeed_config: DeepSpeed refuses {name}: {problem}.") from None
+
+
+def _alone() -> Any:
+    return Peers.in_replica(dist.get_world_size()).process_group
+
+
+def _as_mpu(peers: Peers) -> object:
+    """Tells DeepSpeed that data parallelism is among these ranks only."""
+    alone = _alone()
+    return SimpleNamespace(
+        get_data_parallel_group=lambda: peers.process_group,
+        get_data_parallel_rank=lambda: peers.rank,
+        get_data_parallel_world_size=lambda: peers.size,
+        get_model_parallel_group=lambda: alone,
+        get_model_parallel_rank=lambda: 0,
+        get_model_parallel_world_size=lambda: 1,
+    )
 
 
 def _forward_and_backward(
@@ -72,10 +96,15 @@ class ReplicatedEngine(Engine):
 
     def __init__(self, model: TransformerXL, setup: EngineSetup, build: OptimizerBuilder) -> None:
         super().__init__(model, setup, build, autocast=True)
-        self._engine = _initialize(self.module, self.optimizer, setup)
+        self._engine = _initialize(self.module, self.optimizer, setup, self.peers)
         self._init_optimizer_state(
             self._flat_shards([*self.module.parameters()], is_replicated=True)
         )
+
+    def own_shards_changed(self) -> None:
+        for flat, shard in zip(self.module.parameters(), self.own_shards(), strict=True):
+            flat.detach().copy_(self._joined(shard))
+        super().own_shards_changed()
 
     def _forward_and_backward(
         self, forward: Forward, weight: float, last: bool
@@ -91,44 +120,60 @@ class ReplicatedEngine(Engine):
 
 
 class FastZeroEngine(Engine):
-    """Stages 1 and 2, with gradients reduced by `GradientReducer` and checked by `UpdateGuard`.
+    """Stages 1 and 2. DeepSpeed shards the fp32 masters and the optimizer's state, and steps.
 
-    DeepSpeed shards the fp32 masters and the optimizer's state, steps, and all-gathers weights.
+    `GradientReducer` and `WeightGatherer` communicate behind the backward and the forward pass,
+    and `UpdateGuard` checks the gradients.
     """
 
     def __init__(self, model: TransformerXL, setup: EngineSetup, build: OptimizerBuilder) -> None:
         super().__init__(model, setup, build)
-        self._engine = _initialize(self.module, self.optimizer, setup)
+        self._engine = _initialize(self.module, self.optimizer, setup, self.peers)
         flats = list(self.module.parameters())
         self._master_of = dict(zip(flats, internals.fp32_shards(self._engine), strict=True))
         internals.turn_off_reduction_and_overflow_check(self._engine)
         self._reducer = GradientReducer(
             flats,
+            self.peers,
             reduce_dtype=self._engine.communication_data_type,
             accumulate_dtype=DTYPES[accumulate_dtype(setup)],
             overlap=self._engine.zero_overlap_comm(),
         )
+        assert self.flat
+        self._gatherer = WeightGatherer(flats, self.peers)
+        if self.peers.size > 1:
+            internals.turn_off_all_gather(self._engine, self.peers.rank, _alone())
+            self.flat.set_wait(self._gatherer.wait_for)
         self._init_optimizer_state(self._flat_shards([*self._master_of.values()]))
+
+    def own_shards_changed(self) -> None:
+        for flat, master in self._master_of.items():
+            flat.data.chunk(self.peers.size)[self.peers.rank].copy_(master.detach())
+        self._gatherer.is_stale = True
+        super().own_shards_changed()
 
     def discard_gradients(self) -> None:
         super().discard_gradients()
         self._reducer.discard()
+        with suppress(RuntimeError):  # the error that cut the step short is the one to report
+            self._gatherer.discard()
 
     def _forward_and_backward(
         self, forward: Forward, weight: float, last: bool
     ) -> tuple[Losses, Memory]:
         self._reducer.enabled = last or self.setup.engine.zero_stage == 2
-        scaled = weight / dist.get_world_size() * self.guard.loss_scale
+        scaled = weight / self.peers.size * self.guard.loss_scale
         return _forward_and_backward(self._engine, forward, scaled, last)
 
     def _step(self) -> Tensor:
         shards = self._reducer.take_shards()
         squared = total_norm(shards).square()
-        if dist.get_world_size() > 1:
-            dist.all_reduce(squared)
+        if self.peers.size > 1:
+            dist.all_reduce(squared, group=self.peers.process_group)
         norm = self.guard.prepare(squared.sqrt())
         internals.set_reduced_gradients(self._engine, shards)
         self._engine.step()
+        self._gatherer.is_stale = True
         return norm
 
     def _own_share(self, parameter: nn.Parameter, kind: str) -> Tensor:
@@ -136,13 +181,10 @@ class FastZeroEngine(Engine):
         return master.detach() if kind == WEIGHTS else self.optimizer.state[master][kind]
 
     def _gather(self, parameter: nn.Parameter, kind: str) -> Tensor:
-        share = self._own_share(parameter, kind)
-        whole = share.new_empty(parameter.shape)
-        deepspeed.comm.all_gather_into_tensor(whole, share)
-        return whole
+        return self._joined(self._own_share(parameter, kind))
 
     def _scatter(self, parameter: nn.Parameter, kind: str, value: Tensor) -> None:
-        self._own_share(parameter, kind).copy_(value.chunk(dist.get_world_size())[dist.get_rank()])
+        self._own_share(parameter, kind).copy_(value.chunk(self.peers.size)[self.peers.rank])
 
 
 class StockZeroEngine(Engine):
@@ -150,11 +192,11 @@ class StockZeroEngine(Engine):
 
     def __init__(self, model: TransformerXL, setup: EngineSetup, build: OptimizerBuilder) -> None:
         super().__init__(model, setup, build)
-        self._engine = _initialize(self.module, self.optimizer, setup)
+        self._engine = _initialize(self.module, self.optimizer, setup, self.peers)
         internals.go_on_at_least_loss_scale(self._engine)  # the trainer judges divergence
         self.guard.loss_scale.fill_(internals.loss_scale(self._engine))
         self.guard.norm_in_step = lambda: self._on_device(internals.norm_within_step(self._engine))
-        self._init_optimizer_state(self._shards())
+        self._init_optimizer_state(self._describe_shards())
         if self.flat:
             internals.link_optimizer_state(self._engine)
 
@@ -174,7 +216,7 @@ class StockZeroEngine(Engine):
         applied = self._engine.was_step_applied()
         return self._on_device(self._engine.get_global_grad_norm() if applied else math.inf)
 
-    def _shards(self) -> list[Shard]:
+    def _describe_shards(self) -> list[Shard]:
         if self.flat:
             return self._flat_shards(internals.fp32_shards(self._engine))
         name_of = {parameter: name for name, parameter in self.parameters.items()}
@@ -187,7 +229,7 @@ class StockZeroEngine(Engine):
                 counts = [min(max(elements - rank * size, 0), size) for rank in ranks]
                 places[name_of[parameter]] = Place(start, counts)
                 start += size
-            shards.append(Shard(tensor, places))
+            shards.append(Shard(tensor, places, self.peers))
         return shards
 
     def _on_device(self, norm: Tensor | float) -> Tensor:

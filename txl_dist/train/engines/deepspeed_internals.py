@@ -15,7 +15,8 @@ def prepare_process() -> None:
     # CPU spends a minute compiling a shared-memory op that gloo can do without.
     deepspeed.ops.__compatible_ops__ = {}
     # These may still refer to the process group of an earlier run in this process.
-    deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
+    deepspeed.comm.comm.cdb = None
+    deepspeed.utils.groups._WORLD_GROUP = deepspeed.utils.groups.mpu = None
 
 
 def fp32_shards(engine: Any) -> list[Tensor]:
@@ -28,6 +29,15 @@ def turn_off_reduction_and_overflow_check(engine: Any) -> None:
         hook.remove()
     engine.enable_backward_allreduce = False
     engine.optimizer.check_grad_overflow = False  # in fp16 it has no setting
+
+
+def turn_off_all_gather(engine: Any, rank: int, alone: Any) -> None:
+    """Leaves a step to write only this rank's part of the weights. `alone` is a group of one."""
+    zero = engine.optimizer
+    zero.parallel_partitioned_bit16_groups = [
+        [own[rank]] for own in zero.parallel_partitioned_bit16_groups
+    ]
+    zero.real_dp_process_group = [alone] * len(zero.real_dp_process_group)
 
 
 def set_reduced_gradients(engine: Any, shards: list[Tensor]) -> None:

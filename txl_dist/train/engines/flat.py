@@ -22,18 +22,11 @@ from torch.func import functional_call
 
 from txl_dist.model import TransformerXL
 from txl_dist.model.adaptive import cross_entropy
+from txl_dist.model.counts import layers_in_a_block
 from txl_dist.model.layer import Context, Layers
 from txl_dist.model.ops import seeded_dropout
 
 ALIGNMENT = 8  # elements: GPU kernels want each tensor to start at a multiple of 16 bytes
-LARGEST_BLOCK = 4  # layers; larger blocks take longer to compile
-FEWEST_BLOCKS = 4  # with fewer, little of the reduction overlaps the backward pass
-
-
-def layers_in_a_block(n_layer: int) -> int:
-    """The size of a block: a divisor of `n_layer`, so that one compiled graph serves them all."""
-    largest = max(min(LARGEST_BLOCK, n_layer // FEWEST_BLOCKS), 1)
-    return max(size for size in range(1, largest + 1) if n_layer % size == 0)
 
 
 class Layout(NamedTuple):
@@ -101,10 +94,12 @@ class FlatLayers(Layers):
         self.blocks = [Layers(list(layers)[span], layers.recomputes) for span in self.spans]
         self.packed: list[Packed] = []  # of each block
         self.run_block = run_block
+        self.wait_for: Callable[[Sequence[Tensor]], None] = lambda flats: None
 
     def forward(self, h: Tensor, contexts: Sequence[Context]) -> list[Tensor]:
         outputs = [h]
         for span, block, packed in zip(self.spans, self.blocks, self.packed, strict=True):
+            self.wait_for(packed[1])
             outputs += self.run_block(block, packed, outputs[-1], contexts[span])
         return outputs[1:]
 
@@ -157,9 +152,17 @@ class FlatModel(nn.Module):
         self.share_memory_with_model()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self.wait_for(self._others[1])
         views = _views(*self._others)
         weights = {name: views[stored] for name, stored in self._stored_names.items()}
         return functional_call(self._unregistered[0], weights, args, kwargs, tie_weights=False)
+
+    def wait_for(self, flats: Sequence[Tensor]) -> None:
+        self._unregistered[1].layers.wait_for(flats)
+
+    def set_wait(self, wait_for: Callable[[Sequence[Tensor]], None]) -> None:
+        """The forward pass will call it just before it uses some flat tensors."""
+        self._unregistered[1].layers.wait_for = wait_for
 
     def share_memory_with_model(self) -> None:
         """Points the model's parameters at the flat tensors, wherever those now are."""

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from txl_dist.cluster.group import Group
@@ -50,7 +49,7 @@ class LayerNorms:
                 self._note(self._names[tensor], both)
                 continue
             for name, (start, counts) in shard.places.items():
-                span = slice(start, start + counts[dist.get_rank()])
+                span = slice(start, start + counts[shard.peers.rank])
                 if span.stop > span.start:
                     self._note(name, [shard.own_part(x)[span] for x in both])
 

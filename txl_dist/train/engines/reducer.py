@@ -6,18 +6,20 @@ rank's slice on its own, which takes a call for every rank.
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 from deepspeed import comm
 from torch import Tensor
 
+from txl_dist.cluster.peers import Peers
+
 
 class _InFlight(NamedTuple):
     work: Any
     number: int  # of the flat tensor
-    shard: Tensor
+    parts: Tensor  # whose sum is this rank's shard
     gradient: Tensor  # must live until the collective has read it
 
 
@@ -27,6 +29,7 @@ class GradientReducer:
     def __init__(
         self,
         flats: Sequence[Tensor],
+        peers: Peers,
         reduce_dtype: torch.dtype,
         accumulate_dtype: torch.dtype,
         overlap: bool,
@@ -35,7 +38,7 @@ class GradientReducer:
         self._reduce_dtype = reduce_dtype
         self._accumulate_dtype = accumulate_dtype
         self._overlap = overlap
-        self._world_size = comm.get_world_size()
+        self._peers = peers
         self._accumulated: dict[int, Tensor] = {}
         self._shards: dict[int, Tensor] = {}
         self._in_flight: _InFlight | None = None
@@ -62,16 +65,21 @@ class GradientReducer:
             gradient = self._accumulated.pop(number).add_(gradient)
         if not self.enabled:
             self._accumulated[number] = gradient.to(self._accumulate_dtype)
-        elif self._world_size == 1:
+        elif self._peers.size == 1:
             self._add_shard(number, gradient)
         else:
             self._start(number, gradient.to(self._reduce_dtype))
 
     def _start(self, number: int, gradient: Tensor) -> None:
-        shard = gradient.new_empty(len(gradient) // self._world_size)
-        work = comm.reduce_scatter_tensor(shard, gradient, async_op=True)
+        size, group = self._peers.size, self._peers.process_group
+        if gradient.is_cpu:  # gloo's reduce-scatter is an all-reduce, which sends twice the bytes
+            parts = torch.empty_like(gradient).view(size, -1)
+            work = comm.all_to_all_single(parts.view(-1), gradient, group=group, async_op=True)
+        else:
+            parts = gradient.new_empty(1, len(gradient) // size)
+            work = comm.reduce_scatter_tensor(parts[0], gradient, group=group, async_op=True)
         self._wait()  # for the one before, so that at most two whole gradients are alive
-        self._in_flight = _InFlight(work, number, shard, gradient)
+        self._in_flight = _InFlight(work, number, parts, gradient)
         if not self._overlap:
             self._wait()
 
@@ -79,7 +87,7 @@ class GradientReducer:
         """On a GPU it is the stream that waits, not the host."""
         if self._in_flight is not None:
             self._in_flight.work.wait()
-            self._add_shard(self._in_flight.number, self._in_flight.shard)
+            self._add_shard(self._in_flight.number, reduce(torch.add, self._in_flight.parts))
             self._in_flight = None
 
     def _add_shard(self, number: int, shard: Tensor) -> None:

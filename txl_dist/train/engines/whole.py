@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from txl_dist.cluster.peers import Peers
 from txl_dist.train.optim.state import ParamGroup, changed_settings, flatten_state, unflatten_state
 
 
@@ -31,19 +32,20 @@ class Shard(NamedTuple):
 
     tensor: Tensor
     places: dict[str, Place]
+    peers: Peers  # which have the other parts
     is_replicated: bool = False  # it holds all ranks' parts, and `places` are in this rank's
 
     def own_part(self, flat: Tensor) -> Tensor:
         """This rank's part of `tensor`, or of its gradient."""
-        return flat.chunk(dist.get_world_size())[dist.get_rank()] if self.is_replicated else flat
+        return flat.chunk(self.peers.size)[self.peers.rank] if self.is_replicated else flat
 
 
-def places_in_chunks(spans: Mapping[str, range], length: int) -> dict[str, Place]:
+def places_in_chunks(spans: Mapping[str, range], length: int, peers: Peers) -> dict[str, Place]:
     """For a flat tensor of which each rank has an equal, consecutive part."""
-    size = length // dist.get_world_size()
+    size = length // peers.size
     return {
         name: Place(
-            max(span.start - dist.get_rank() * size, 0),
+            max(span.start - peers.rank * size, 0),
             [
                 len(range(max(span.start, at), min(span.stop, at + size)))
                 for at in range(0, length, size)
@@ -68,16 +70,20 @@ class _Exchange:
         flat = self.shard.tensor
         self._all_to_all(self._by_holder(own), self._by_owner(flat))
         if self.shard.is_replicated and len(self.owned) > 1:
-            dist.all_gather(list(flat.chunk(len(self.owned))), self.shard.own_part(flat).clone())
+            dist.all_gather(
+                list(flat.chunk(len(self.owned))),
+                self.shard.own_part(flat).clone(),
+                self.shard.peers.process_group,
+            )
 
     def _by_owner(self, flat: Tensor) -> list[list[Tensor]]:
         part = self.shard.own_part(flat)
-        rank = dist.get_rank()
+        rank = self.shard.peers.rank
         places = ([self.shard.places[name] for name in names] for names in self.owned)
         return [[part[start : start + counts[rank]] for start, counts in own] for own in places]
 
     def _by_holder(self, own: Sequence[Tensor]) -> list[list[Tensor]]:
-        counts = (self.shard.places[name].counts for name in self.owned[dist.get_rank()])
+        counts = (self.shard.places[name].counts for name in self.owned[self.shard.peers.rank])
         pieces = [whole.view(-1).split(each) for whole, each in zip(own, counts, strict=True)]
         return [[parts[rank] for parts in pieces] for rank in range(len(self.owned))]
 
@@ -88,7 +94,9 @@ class _Exchange:
             in_sizes, out_sizes = ([sum(map(len, own)) for own in x] for x in (sources, targets))
             received = torch.empty(sum(out_sizes), device=self.device)
             joined = torch.cat([self.shard.tensor[:0], *sent]).to(self.device)
-            dist.all_to_all_single(received, joined, out_sizes, in_sizes)
+            dist.all_to_all_single(
+                received, joined, out_sizes, in_sizes, self.shard.peers.process_group
+            )
             sent = received.split(list(map(len, filled))) if filled else []
         for target, source in zip(filled, sent, strict=True):
             target.copy_(source)
@@ -132,9 +140,9 @@ class WholeParameters:
         self._groups[name] = self._first_groups[name] | {"params": [weight]}
 
     @torch.no_grad()
-    def share_out(self, shards: Sequence[Shard], device: torch.device) -> None:
+    def share_out(self, shards: Sequence[Shard], peers: Peers, device: torch.device) -> None:
         """Chooses the owners. Shards are updated one after another, so each is divided evenly."""
-        ranks = range(dist.get_world_size())
+        ranks = range(peers.size)
         totals = [0] * len(ranks)
         for shard in shards:
             if not all(name in self for name in shard.places):
@@ -146,10 +154,16 @@ class WholeParameters:
                 owned[owner].append(name)
                 loads[owner] += math.prod(self._shapes[name])
             totals = [total + load for total, load in zip(totals, loads, strict=True)]
-            for name in owned[dist.get_rank()]:
+            for name in owned[peers.rank]:
                 self.own(name, shard.tensor.new_empty(self._shapes[name]))
-            exchange = self._exchanges[shard.tensor] = _Exchange(shard, owned, device)
-            exchange.to_owners(shard.tensor, self._own_weights(exchange))
+            self._exchanges[shard.tensor] = _Exchange(shard, owned, device)
+        self.read_from_shards()
+
+    @torch.no_grad()
+    def read_from_shards(self) -> None:
+        """Gives the owners the weights that the shards have."""
+        for tensor, exchange in self._exchanges.items():
+            exchange.to_owners(tensor, self._own_weights(exchange))
 
     def state(self) -> dict[str, Tensor]:
         """The optimizer's state for this rank's parameters."""
@@ -171,7 +185,7 @@ class WholeParameters:
                 state["step"] = state["step"].cpu()  # where torch's optimizers keep it
 
     def _own_weights(self, exchange: _Exchange) -> list[Tensor]:
-        return [self.weights[name] for name in exchange.owned[dist.get_rank()]]
+        return [self.weights[name] for name in exchange.owned[exchange.shard.peers.rank]]
 
     @torch.no_grad()
     def before_step(self) -> None:

@@ -17,6 +17,7 @@ from txl_dist.console import log, survived
 from txl_dist.data.corpus import Corpus
 from txl_dist.inference.evaluate import Score, in_metric
 from txl_dist.model.counts import training_flops_per_token
+from txl_dist.train.metrics.communication import CommunicationAdvice
 from txl_dist.train.metrics.throughput import ThroughputMeter, peak_flops, peak_memory_gib
 from txl_dist.train.metrics.writers import LogWriter
 from txl_dist.train.state import TrainState
@@ -37,7 +38,7 @@ class MetricsLogger:
         self._group = group
         self._metric = corpus.tokenizer.metric
         self._caveat = corpus.caveat
-        self._spikes = state.engine.counters.spikes  # those that have been reported
+        self._spikes = state.counters().spikes  # those that have been reported
         self._steps = steps
         self._every = config.log.every
         self._tokens_per_step = config.train.batch_size * config.train.tgt_len
@@ -54,6 +55,7 @@ class MetricsLogger:
         self._tokens_before = self.already_logged.get(
             "progress/tokens", steps.first * self._tokens_per_step
         )
+        self._advice = CommunicationAdvice(config, state.engine, group)
         self._pace_from: tuple[int, float] | None = None
         self.meter = ThroughputMeter(
             tokens_per_step=self._tokens_per_step,
@@ -68,7 +70,7 @@ class MetricsLogger:
         """Logs the latest step. Returns a note for the progress bar."""
         step = state.step
         lr = learning_rate(self._steps.optim, step, self._steps.total)
-        counters = state.engine.counters
+        counters = state.counters()
         by_layer = state.engine.layer_norms
         layer_norms = by_layer.read(norm, self._group) if by_layer and norm is not None else {}
         values = {
@@ -87,6 +89,7 @@ class MetricsLogger:
         if self._unlogged_save_s:
             values["perf/save_s"] = self._unlogged_save_s
             self._unlogged_save_s = 0.0
+        self._advice.observe(values["perf/step_s"])
         left = values["progress/left_s"] = self._seconds_left(step, values["perf/step_s"])
         self._write(lambda: self._logs.scalars(step, values))
         speed = f"{values['perf/tokens_per_s']:,.0f} tokens/s"
@@ -94,7 +97,7 @@ class MetricsLogger:
         parts += [] if norm is None else [f"norm {values['optim/grad_norm']:.3g}"]
         parts += [speed, f"{timedelta(seconds=round(left))} left"]
         _line(f"step {step:,}/{self._steps.total:,}: {'  '.join(parts)}")
-        if spikes := counters.spikes - self._spikes:
+        if (spikes := counters.spikes - self._spikes) > 0:
             self._spikes = counters.spikes
             log.warning(f"step {step:,}: skipped {spikes} update(s) for a spike in the gradient.")
         return f"{parts[0]} at step {step:,}  {speed}"
