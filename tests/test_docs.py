@@ -9,9 +9,11 @@ import shutil
 import pytest
 import torch
 from pyarrow import parquet
+from transformers import AutoModelForCausalLM
 
 import txl_dist
-from tests.support.ranks import on_ranks, train
+from tests.support.pretrained import save_pretrained, their_losses
+from tests.support.ranks import command, on_ranks, train
 from tests.support.samples import ROOT
 from txl_dist.cli import main
 from txl_dist.config import load_config
@@ -62,29 +64,64 @@ def test_the_examples_run(txl, letters, tmp_path, monkeypatch):
     assert load_config("example.yaml").optim.lr == 1e-4
 
 
-def follow_page(folder, page):
-    """Runs a page's blocks in order, with a short training run and no network."""
+def changed(page, changes):
+    text = (ROOT / "docs" / page).read_text()
+    for old, new in changes.items():
+        assert old in text
+        text = text.replace(old, new)
+    return text
+
+
+def follow_page(folder, page, changes):
+    """Runs a page's blocks in order, with no network, and with `changes` that make it quick."""
     os.chdir(folder)
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(folder / "hf")}
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL):
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", changed(page, changes), re.DOTALL):
         if language == "python":
             exec(block, {})
         elif language == "yaml":
             (folder / "tasks").mkdir()
             (folder / "tasks/unseen.yaml").write_text(block)
         else:
-            for line in block.replace("steps=200", "steps=2").splitlines():
+            for line in block.replace("\\\n", "").splitlines():
                 assert main(shlex.split(line)[1:]) == 0, line
 
 
 def test_the_page_from_parquet_to_an_lm_eval_score(tmp_path):
-    on_ranks(1, follow_page, tmp_path, ROOT / "docs/workflow.md").ok()
+    on_ranks(1, follow_page, tmp_path, "workflow.md", {"steps=200": "steps=2"}).ok()
     (results,) = (tmp_path / "results").rglob("results*.json")
     score = json.loads(results.read_text())["results"]["unseen"]["bits_per_byte,none"]
     texts = parquet.read_table(tmp_path / "unseen.parquet")["text"].to_pylist()
     model = txl_dist.load(tmp_path / "runs/mix")
     bits = sum(model.score(f"<|endoftext|>{text}").nats for text in texts) / math.log(2)
     assert score == pytest.approx(bits / len("".join(texts).encode()), abs=1e-5)
+
+
+def test_the_page_from_import_to_export(tmp_path):
+    source = save_pretrained(tmp_path / "source", max_position_embeddings=512)
+    changes = {"HuggingFaceTB/SmolLM2-135M-Instruct": "source", "train.epochs=1": "train.steps=3"}
+    on_ranks(1, follow_page, tmp_path, "pretrained.md", changes).ok()
+    ids = torch.randint(300, (50,))
+    tuned = their_losses(AutoModelForCausalLM.from_pretrained(tmp_path / "smol-tuned"), ids)
+    ours = txl_dist.load(tmp_path / "runs/chats").score(ids.numpy()).loss
+    assert ours == pytest.approx(tuned.mean().item(), abs=1e-5)
+    assert not torch.allclose(tuned, their_losses(source, ids), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_page_from_a_sweep_to_its_table_and_plots(letters, tmp_path):
+    quick = {"train.tokens=200000": f"train.tokens=4000 data.path={letters}", "every=40": "every=2"}
+    script = "".join(re.findall(r"```bash\n(.*?)```", changed("study.md", quick), re.DOTALL))
+    command("bash", "-ec", script, cwd=tmp_path).ok()
+    written = {path.name for path in (tmp_path / "results").iterdir()}
+    pairs = {
+        f"{name}.{kind}"
+        for name in ("by_mem_len", "by_position", "recall")
+        for kind in ("csv", "png")
+    }
+    assert written == pairs | {"table.csv", "loss_by_tokens.png", "loss_by_time.png"}
+    _, *rows = (tmp_path / "results/table.csv").read_text().splitlines()
+    assert [row.split(",")[:2] for row in rows] == [["0", "2"], ["64", "2"]]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -113,7 +150,8 @@ def test_the_table_of_presets_is_whole_and_right():
     table = re.findall(
         r"\| `(\w+)` \| (\d+)M \| ([\d,]+) \|", (ROOT / "docs/recipes.md").read_text()
     )
-    assert {name for name, _, _ in table} == {name for name in presets() if "demo" not in name}
+    recipes = {name for name in presets() if "demo" not in name} - {"finetune"}
+    assert {name for name, _, _ in table} == recipes
     for name, millions, lanes in table:
         config = load_config(name)
         assert (millions, lanes) == (

@@ -1,9 +1,12 @@
 from .api.analysis import draw_attention as draw_attention
 from .api.analysis import recl as recl
 from .api.check import check_cluster as check_cluster
+from .api.compare import compare as compare
 from .api.evaluate import evaluate as evaluate
 from .api.export import export as export
 from .api.export import import_model as import_model
+from .api.long_context import recall as recall
+from .api.long_context import sweep as sweep
 from .api.plan import plan as plan
 from .api.prepare import prepare as prepare
 from .api.status import status as status

@@ -63,18 +63,19 @@ def result(text: str, end: str = "\n") -> None:
         print(text, end=end, flush=True)
 
 
-def table(title: str, rows: Sequence[Mapping[str, object]]) -> None:
+def table(title: str, rows: Sequence[Mapping[str, object]], decimals: int = 2) -> None:
     """A result with one line for each row. The first row's keys are the headings."""
     from rich import box, console, table, text
 
     def cell(value: object) -> text.Text:
         if isinstance(value, float):
-            return text.Text(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.2f}")
+            return text.Text(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{decimals}f}")
         return text.Text(f"{value:,}" if type(value) is int else str(value))
 
     drawn = table.Table(box=box.SIMPLE_HEAD)
     for name, value in rows[0].items():
-        heading = text.Text(name.replace("_per_", "/").replace("_", " ").replace("mib", "MiB"))
+        words = name.replace("_per_", "/").replace("_", " ").replace("mib", "MiB")
+        heading = text.Text(name if "." in name else words)  # a config key stays as it is typed
         drawn.add_column(
             heading, overflow="fold", justify="left" if isinstance(value, str) else "right"
         )

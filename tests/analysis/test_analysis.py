@@ -133,7 +133,7 @@ def test_the_attention_command(run, runs, txl, tmp_path):
 
 @pytest.mark.parametrize("tgt_len", [4, 200])
 def test_a_heads_map_has_token_labels_at_any_length(tgt_len, monkeypatch):
-    monkeypatch.setattr(plots, "_png", lambda figure: figure)
+    monkeypatch.setattr(plots, "as_png", lambda figure: figure)
     text = ArrayTokens(np.arange(400) % 50)
     seen = observe(tiny_model(), EvalConfig(tgt_len=tgt_len, mem_len=tgt_len), text, 1)
     figure = plots.head_plot(seen, 0, 0, [f"t{token}" for token in seen.last_tokens])

@@ -14,7 +14,8 @@ MODEL = ROOT / "tests/frozen/v1/export"
 
 @pytest.mark.parametrize("key", LIMITS)
 def test_a_size_past_its_limit_is_refused(key, txl):
-    txl("train", f"{key}={LIMITS[key] + 6}", "--dry-run").refused(key, f"{LIMITS[key]:,}")
+    needed = ["model.positions=rotary"] * (key == "model.sink_len")
+    txl("train", f"{key}={LIMITS[key] + 6}", *needed, "--dry-run").refused(key, f"{LIMITS[key]:,}")
 
 
 @pytest.mark.parametrize(

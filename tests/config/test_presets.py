@@ -8,7 +8,7 @@ from txl_dist.config import load_config
 from txl_dist.config.load import presets
 from txl_dist.model.counts import count_parameters
 
-RECIPES = sorted(name for name in presets() if "demo" not in name)
+RECIPES = sorted(name for name in presets() if "demo" not in name and name != "finetune")
 # What the authors' model has at the same shape and vocabulary.
 COUNTS = {
     "enwik8_12l": 41_055_436,

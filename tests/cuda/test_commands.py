@@ -7,7 +7,9 @@ import pytest
 
 from tests.cuda.runs import UNCOMPILED, train, txl
 from tests.cuda.trace import Event, Trace
-from tests.support.samples import logged
+from tests.support.samples import logged, prose
+from txl_dist import prepare
+from txl_dist.config.model import LLAMA_LAYER
 
 
 def assert_same_collectives(run):
@@ -104,3 +106,22 @@ def test_replicas_replay_and_exchange_without_waiting_for_the_device(words, tmp_
     assert [bool(first.trace.step(n).of("collective")) for n in (2, 3, 4)] == [False, True, False]
     assert not any(first.trace.step(n).stalls() for n in (2, 3, 4))
     assert "Resuming from step 6" in train(words, tmp_path, *options, ranks=2).clean().err
+
+
+def test_an_imported_models_layer_is_compiled_and_replayed_with_fused_attention(tmp_path):
+    pairs = [{"prompt": prose(2, seed), "completion": f"={seed}"} for seed in range(60)]
+    (tmp_path / "pairs.json").write_text(json.dumps(pairs))
+    corpus = prepare(tmp_path / "pairs.json", out=tmp_path / "corpus").corpus.folder
+    keys = LLAMA_LAYER | {"family": "qwen3", "n_kv_head": 1, "sink_len": 2, "dropatt": 0}
+    keys |= {"cutoffs": "[]", "div_val": 1}
+    options = [*(f"model.{key}={value}" for key, value in keys.items()), "eval.every=12"]
+    options += ["compress.cmem_len=4", "train.within_documents=true"]
+    folder = tmp_path / "run"
+    first = train(corpus, folder, *options, "train.stop_at=6", ranks=2).clean()
+    assert "bf16, sdpa attention, compiled, CUDA graphs" in first.err
+    assert_replayed(first, range(2, 6))
+    assert_same_collectives(first)
+    kernels = " ".join(first.trace.graph().names("kernel"))
+    assert "fmha" in kernels and "SoftMax" not in kernels and "softmax_warp" not in kernels
+    train(corpus, folder, *options, "engine.zero_stage=3").clean()
+    assert txl("generate", folder, "--tokens=9").clean().out

@@ -213,3 +213,25 @@ def test_real_enwik8_loses_its_newlines_under_the_papers_protocol(corpora, txl, 
         txl("prepare", "enwik8", *copy, "--out", tmp_path / protocol).ok()
     assert sum(sizes(tmp_path / "all-bytes")) == 4_154_399
     assert sum(sizes(tmp_path / "paper")) == 4_154_399 - 46_678
+
+
+def test_shakespeare_is_split_as_in_nanogpt_and_goes_where_its_preset_looks(
+    txl, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "copy.txt").write_bytes(TEXT)
+    txl("prepare", "shakespeare", "--from", "copy.txt").refused("canonical")
+    txl("prepare", "shakespeare", "--from", "copy.txt", ACCEPT).ok()
+    corpus, cut = Corpus("data/shakespeare"), int(0.9 * len(TEXT))
+    splits = map(corpus.split, corpus.manifest["splits"])
+    texts = [corpus.tokenizer.decode(own.read(0, len(own)).tolist()) for own in splits]
+    assert texts == [TEXT[:cut], TEXT[cut:]] and corpus.tokenizer.symbols == sorted({*TEXT})
+    txl("train", "shakespeare", "--dry-run").ok()
+    txl("prepare", "copy.txt").refused("--out")
+
+
+def test_the_real_shakespeare(corpora, txl, tmp_path):
+    txl("prepare", "shakespeare", "--from", corpora / "shakespeare", "--out", tmp_path).ok()
+    corpus = Corpus(tmp_path)
+    assert (len(corpus.tokenizer), len(corpus.split("train"))) == (65, 1_003_854)
+    assert len(corpus.split("valid")) == 111_540 and corpus.dataset["canonical"]

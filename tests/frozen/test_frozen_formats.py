@@ -56,15 +56,32 @@ def test_a_model_gives_its_recorded_score(model, frozen, txl):
     assert report["loss"] == pytest.approx(expected["valid_loss"]["6"], abs=1e-5)
 
 
-@pytest.mark.parametrize("folder", sorted(HERE.glob("v*/hf")), ids=lambda path: path.parent.name)
-def test_a_model_for_transformers_gives_its_recorded_score(folder):
-    expected = json.loads((folder.parent / "expected.json").read_text())
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_model_for_transformers_gives_its_recorded_score(version, tmp_path):
+    folder = HERE / version / "hf"
+    if not folder.exists():  # it is packed, or the code that it brings would be linted as ours
+        shutil.unpack_archive(folder.with_suffix(".zip"), folder := tmp_path)
+    expected = json.loads((HERE / version / "expected.json").read_text())
     known = expected["corpora"]["word"]
     assert AutoTokenizer.from_pretrained(folder)(known["text"]).input_ids == known["ids"]
-    text = Corpus(folder.parent / "corpus-word").split("valid")
+    text = Corpus(HERE / version / "corpus-word").split("valid")
     ids = torch.from_numpy(text.read(0, len(text)))[None]
     loss = AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss
     assert loss.item() == pytest.approx(expected["valid_loss"]["6"], abs=1e-5)
+
+
+def test_an_imported_model_and_a_corpus_of_chats_give_their_recorded_score(txl):
+    folder = HERE / "v3"
+    expected = json.loads((folder / "expected.json").read_text())["chat"]
+    scored = txl("eval", folder / "imported", "--data", folder / "corpus-chat", "--json")
+    report = json.loads(scored.ok().out)
+    assert (report["tokens"], report["loss"]) == pytest.approx(
+        (expected["tokens"], expected["loss"])
+    )
+    tokenizer = AutoTokenizer.from_pretrained(folder / "hf-stock")
+    ids = tokenizer.apply_chat_template(expected["messages"], return_tensors="pt")["input_ids"]
+    loss = AutoModelForCausalLM.from_pretrained(folder / "hf-stock")(ids, labels=ids).loss
+    assert loss.item() == pytest.approx(expected["stock_loss"], abs=1e-5)
 
 
 def draw_dropout_as_version_1_did():

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from txl_dist.model.ops import Dropout, OneDnnLinear
+from txl_dist.model.ops import Dropout, OneDnnLinear, linear_of_few_rows, squared_relu
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
@@ -51,3 +51,20 @@ def test_dropout_follows_torchs_seed_and_rests_in_evaluation():
     torch.manual_seed(3)
     assert torch.equal(dropout(x), first) and not torch.equal(first, second)
     assert dropout.eval()(x) is x
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 9), (3, 1, 9), (1, 2, 9)])
+@pytest.mark.parametrize("threads", [1, 4])
+def test_the_product_of_few_rows_matches_torch(shape, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    x, weight = torch.randn(shape), torch.randn(6, 9)
+    for bias in (None, torch.randn(6)):
+        expected = torch.nn.functional.linear(x, weight, bias)
+        torch.testing.assert_close(linear_of_few_rows(x, weight, bias), expected)
+
+
+def test_squared_relu_matches_torch():
+    x, d_out = torch.randn(50, requires_grad=True), torch.randn(50)
+    fast, plain = squared_relu(x), x.relu().square()
+    assert torch.equal(fast, plain)
+    assert torch.equal(*(torch.autograd.grad(own, x, d_out)[0] for own in (fast, plain)))

@@ -95,6 +95,8 @@ def logged(folder, tag="train/loss"):
     """{step: value} from metrics.jsonl, after checking that no step is there twice."""
     records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     points = [(record["step"], record[tag]) for record in records if tag in record]
+    if tag.startswith("progress/"):  # a validation's row repeats the same values
+        points = list(dict.fromkeys(points))
     assert len(points) == len(dict(points)), f"{tag} is logged twice at some step"
     return dict(points)
 

@@ -14,7 +14,7 @@ from txl_dist.config import load_config
 TAGS = """train/loss train/ppl valid/loss valid/ppl optim/lr optim/grad_norm optim/loss_scale
 optim/skipped_steps perf/tokens_per_s perf/step_s perf/data_wait_s perf/mfu perf/peak_memory_gib
 perf/slowest_step_s perf/slowest_rank perf/slowest_rank_lag_s perf/save_s perf/valid_s
-valid/bpb progress/wall_s progress/tokens progress/left_s"""
+valid/bpb valid/tokens progress/wall_s progress/tokens progress/left_s"""
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,9 @@ def test_both_logs_hold_every_tag(run):
     for tag in TAGS.split():
         points = {event.step: event.value for event in board.Scalars(tag)}
         expected = [8, 12] if "valid" in tag else [10, 12] if "save" in tag else [5, 10, 12]
-        assert list(points) == ([5, 8, 10, 12] if tag.endswith(("wall_s", "tokens")) else expected)
+        assert list(points) == (
+            [5, 8, 10, 12] if tag in ("progress/wall_s", "progress/tokens") else expected
+        )
         assert points == pytest.approx(logged(folder, tag))
     assert logged(folder, "train/ppl")[5] == pytest.approx(math.exp(logged(folder)[5]))
     assert b"n_layer: 2" in board.Tensors("config/text_summary")[0].tensor_proto.string_val[0]

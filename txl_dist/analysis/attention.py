@@ -26,10 +26,10 @@ TERMS = (
 
 @dataclass(frozen=True)
 class Observation:
-    """A model's attention on a text. Keys are ordered `[compressed, memory, segment]`."""
+    """A model's attention on a text. Keys are ordered `[sinks, compressed, memory, segment]`."""
 
     by_distance: np.ndarray  # [layers, H, K]: mean attention, NaN at a distance that no query sees
-    shares: dict[str, float]  # of all attention: to "compressed", "memory" and "segment"
+    shares: dict[str, float]  # of all attention: to "compressed", "memory", "segment", any "sinks"
     cmem_len: int
     mem_len: int
     last_tokens: list[int]  # the memory's, as far as it is filled, then the last segment's
@@ -45,14 +45,15 @@ def observe(model: TransformerXL, settings: EvalConfig, text: Tokens, segments: 
     tgt_len -= tgt_len % model.compress.rate if cmem_len else 0
     if tgt_len < 1:
         raise UserError("The text is too short to show any attention.")
-    filling = -(-(mem_len + cmem_len * model.compress.rate) // tgt_len)
+    sink_len = model.config.sink_len if mem_len + cmem_len else 0
+    filling = -(-(sink_len + mem_len + cmem_len * model.compress.rate) // tgt_len)
     count = min(filling + segments, len(text) // tgt_len)
     ids = torch.from_numpy(text.read(0, count * tgt_len))
     starts = torch.from_numpy(text.starts(0, len(ids))) & bool(settings.within_documents)
 
     memory = model.empty_memory(1, mem_len, cmem_len)
     seen = min(segments, count)
-    keys = memory.capacity + tgt_len
+    keys = sink_len + memory.capacity + tgt_len
     by_distance = torch.zeros(len(model.layers), model.config.n_head, keys)
     by_place = torch.zeros(keys)
     is_seen = torch.zeros(keys, dtype=torch.bool)  # by distance
@@ -60,20 +61,26 @@ def observe(model: TransformerXL, settings: EvalConfig, text: Tokens, segments: 
     for number, (segment, marks) in enumerate(
         zip(ids.split(tgt_len), starts.split(tgt_len), strict=True)
     ):
+        places = torch.arange(keys)
+        if sink_len:  # they lie just before the oldest row, wherever that is
+            oldest = keys - tgt_len - int(memory.filled)
+            places[oldest - int(memory.sinks_out_of_memory()) : oldest] = 0
         with _Recorder(model) as last:
             _, memory, _ = model.encode(
                 segment[None], memory, marks[None], settings.same_length, settings.clamp_len
             )
+        del last[: -len(model.layers)]  # the sinks have a pass of their own
         for layer, operands in enumerate(last if number >= count - seen else ()):
             weights = probabilities(*operands)[0].float().cpu() / (seen * tgt_len)
             by_distance[layer].index_add_(1, distance, weights.flatten(1))
-            by_place += weights.sum((0, 1))
+            by_place.index_add_(0, places, weights.sum((0, 1)))
             is_seen[distance[~attention_mask(operands.first_key, keys).flatten().cpu()]] = True
     by_distance[..., ~is_seen] = torch.nan
-    parts = (by_place / by_place.sum()).split([cmem_len, mem_len, tgt_len])
-    shares = dict(
-        zip(("compressed", "memory", "segment"), (float(p.sum()) for p in parts), strict=True)
-    )
+    parts = (by_place / by_place.sum()).split([sink_len, cmem_len, mem_len, tgt_len])
+    names = ("sinks", "compressed", "memory", "segment")
+    shares = {name: float(part.sum()) for name, part in zip(names, parts, strict=True)}
+    if not sink_len:
+        del shares["sinks"]
     last_tokens = ids[-(mem_len + tgt_len) :].tolist()
     return Observation(by_distance.numpy(), shares, cmem_len, mem_len, last_tokens, last)
 

@@ -17,17 +17,17 @@ from txl_dist.analysis.recl import LEAST_GAIN
 
 LABELLED_QUERIES = 64  # as many labels as an axis has room for
 LABELLED_KEYS = 128
-_AS_TEXT: Any = {"text.parse_math": False}  # a token or a path may hold dollar signs
+AS_TEXT: Any = {"text.parse_math": False}  # a token or a path may hold dollar signs
 
 
-def _png(figure: Figure) -> bytes:
+def as_png(figure: Figure) -> bytes:
     with warnings.catch_warnings(), io.BytesIO() as image:
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure.savefig(image, format="png", dpi=110)
         return image.getvalue()
 
 
-@matplotlib.rc_context(_AS_TEXT)
+@matplotlib.rc_context(AS_TEXT)
 def gain_plot(
     names: Sequence[str], contexts: Sequence[int], gains: Mapping[float, np.ndarray]
 ) -> bytes:
@@ -41,10 +41,10 @@ def gain_plot(
     threshold = figure.axes[0].lines[-1]
     entries = ([*lines, threshold], [*names, f"{LEAST_GAIN:.0%}"])
     figure.legend(*entries, loc="outside lower center", ncols=min(len(names) + 1, 4))
-    return _png(figure)
+    return as_png(figure)
 
 
-@matplotlib.rc_context(_AS_TEXT)
+@matplotlib.rc_context(AS_TEXT)
 def perplexity_plot(
     names: Sequence[str], contexts: Sequence[int], perplexities: np.ndarray
 ) -> bytes:
@@ -52,7 +52,7 @@ def perplexity_plot(
     axes = figure.subplots()
     axes.legend([axes.plot(contexts, row, marker=".")[0] for row in perplexities], names)
     axes.set(xlabel="context length", ylabel="perplexity")
-    return _png(figure)
+    return as_png(figure)
 
 
 def distance_plot(seen: Observation) -> bytes:
@@ -71,10 +71,10 @@ def distance_plot(seen: Observation) -> bytes:
         ylabel="layer (a row for each head)",
     )
     figure.colorbar(image)
-    return _png(figure)
+    return as_png(figure)
 
 
-@matplotlib.rc_context(_AS_TEXT)
+@matplotlib.rc_context(AS_TEXT)
 def head_plot(seen: Observation, layer: int, head: int, labels: list[str]) -> bytes:
     """One head's attention map. `labels` are those of `seen.last_tokens`.
 
@@ -107,7 +107,7 @@ def head_plot(seen: Observation, layer: int, head: int, labels: list[str]) -> by
         labelled.set_title("The newest tokens")
     figure.colorbar(image, ax=[whole, *others])
     figure.suptitle(f"Attention of layer {layer}, head {head} (grey: masked)")
-    return _png(figure)
+    return as_png(figure)
 
 
 def terms_plot(seen: Observation, layer: int, head: int) -> bytes:
@@ -123,7 +123,7 @@ def terms_plot(seen: Observation, layer: int, head: int) -> bytes:
         axes.set(title=title, xlabel="key", ylabel="query")
     figure.colorbar(image, ax=figure.axes)
     figure.suptitle(f"The score's terms in layer {layer}, head {head}, less each query's mean")
-    return _png(figure)
+    return as_png(figure)
 
 
 def _show(axes: Axes, values: np.ndarray, norm: Normalize, colours: str = "viridis") -> AxesImage:
@@ -135,9 +135,9 @@ def _show(axes: Axes, values: np.ndarray, norm: Normalize, colours: str = "virid
 def _name_the_parts(axes: Axes, seen: Observation, shown: np.ndarray) -> None:
     """Labels the parts of the key axis, and hides the keys that no query sees."""
     first = int(np.isfinite(shown).any(axis=0).argmax())
-    edges = (
-        np.maximum([0, seen.cmem_len, seen.cmem_len + seen.mem_len, shown.shape[1]], first) - 0.5
-    )
+    memory = shown.shape[1] - shown.shape[0] - seen.mem_len
+    starts = [0, memory - seen.cmem_len, memory, memory + seen.mem_len][-len(seen.shares) :]
+    edges = np.maximum([*starts, shown.shape[1]], first) - 0.5
     parts = [
         (name, a, b) for name, a, b in zip(seen.shares, edges, edges[1:], strict=False) if b > a
     ]
@@ -167,4 +167,4 @@ def scaling_plot(rows: Sequence[Mapping[str, Any]]) -> bytes:
     axes.set_xticks(rates, list(map(str, rates)))
     axes.minorticks_off()
     axes.legend()
-    return _png(figure)
+    return as_png(figure)

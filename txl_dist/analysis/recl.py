@@ -58,9 +58,9 @@ def losses_given(
     changes = {"zero_memory": False, "sliding": False}
     settings = frozen.config.resolved_eval().model_copy(update=changes)
     tgt_len, _ = settings.lengths
-    context = min(
-        context, receptive_field(frozen.model.config, frozen.model.compress, settings) + tgt_len
-    )
+    shape = frozen.model.config
+    if not shape.sink_len:  # or the context's first tokens matter however far back they are
+        context = min(context, receptive_field(shape, frozen.model.compress, settings) + tgt_len)
     length = math.ceil(context / tgt_len) * tgt_len
     losses = []
     for batch in np.array_split(targets, math.ceil(len(targets) / LANES_AT_ONCE)):

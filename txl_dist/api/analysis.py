@@ -16,8 +16,8 @@ from txl_dist.api.arguments import checked_arguments
 from txl_dist.api.reading import TextChoice
 from txl_dist.api.texts import open_text, own_corpora
 from txl_dist.errors import UserError
-from txl_dist.inference.dynamic import refuse_dynamic
 from txl_dist.inference.language_model import LanguageModel
+from txl_dist.inference.streams import refuse_dynamic
 
 
 @checked_arguments

@@ -15,10 +15,12 @@ from txl_dist.cluster.progress import PROGRESS
 from txl_dist.cluster.rank_info import get_rank_info
 from txl_dist.config import Config, override
 from txl_dist.config.resume import request_run
+from txl_dist.data.corpus import Corpus
 from txl_dist.data.lanes import lanes_of_rank
 from txl_dist.errors import UserError
 from txl_dist.model.ops import resolve_precision
 from txl_dist.planning import report as planner
+from txl_dist.planning.budget import passes_by_corpus
 from txl_dist.planning.cards import USEFUL_SHARE
 from txl_dist.planning.memory import Placement, replica_count
 from txl_dist.planning.timing import checkpoint_bytes, most_checkpoints
@@ -65,7 +67,9 @@ def plan_for(config: Config, group: Group, reports: Sequence[Report]) -> dict[st
         8 * speeds["collectives"],
     )
     most_nodes = 1 if place.nodes == 1 else math.inf  # one node says nothing of the network
-    return planner.plan(_sized(config), place, measured, place.ranks_per_node, None, most_nodes)
+    sized, corpus = _sized(config)
+    found = planner.plan(sized, place, measured, place.ranks_per_node, None, most_nodes)
+    return found | {"passes": passes_by_corpus(sized, corpus)}
 
 
 def _placement(config: Config, group: Group) -> Placement:
@@ -74,12 +78,12 @@ def _placement(config: Config, group: Group) -> Placement:
     return Placement(group.world_size, precision, on_gpu, len(group.ranks_by_node))
 
 
-def _sized(config: Config) -> Config:
+def _sized(config: Config) -> tuple[Config, Corpus | None]:
     """The config with its vocabulary's size or, without the data, the least that it allows."""
     with suppress(UserError):
         return as_it_would_train(config, trust_code=False)
     least = config.model.vocab_size or max(config.model.cutoffs, default=0) + 1
-    return override(config, [f"model.vocab_size={least}"])
+    return override(config, [f"model.vocab_size={least}"]), None
 
 
 def _reports(config: Config, group: Group) -> Iterator[Report]:
@@ -96,7 +100,7 @@ def _reports(config: Config, group: Group) -> Iterator[Report]:
         yield run_check("within nodes", lambda: hardware.check_within_nodes(group), group, "GB/s")
     yield run_check("links", lambda: hardware.check_links(group), group, "GB/s")
 
-    needed = most_checkpoints(config) * checkpoint_bytes(_sized(config), place)
+    needed = most_checkpoints(config) * checkpoint_bytes(_sized(config)[0], place)
     with hardware.scratch_folder(files.user_path(config.run.dir).absolute(), group) as folder:
         yield run_check(
             "run folder", lambda: hardware.check_folder(folder, group, needed), group, "GB/s"

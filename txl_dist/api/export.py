@@ -73,10 +73,13 @@ def import_model(
     vocab: str | Path | None = None,
     overwrite: bool = False,
 ) -> tuple[str, Config]:
-    """Converts a checkpoint of the original code, NVIDIA's or Hugging Face's, as `txl import` does.
+    """Converts a pretrained model, as `txl import` does.
+
+    It takes the Llama, Mistral, Qwen2 and Qwen3 models of transformers, and the Transformer-XL
+    checkpoints of the original code, NVIDIA's and Hugging Face's.
 
     Args:
-        path: The file, or its folder. No code in it is run.
+        path: A name on the Hugging Face Hub, a folder or a file. No code in it is run.
         *overrides: Keys that a bare state dict cannot tell, as "model.pre_lnorm=true".
         out: The new folder, which `load` opens.
         vocab: One token a line in id order, or the source's `vocab.pkl` or `cache.pt`.

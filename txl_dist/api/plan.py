@@ -8,11 +8,12 @@ from txl_dist import files
 from txl_dist.api.arguments import checked_arguments
 from txl_dist.checkpoint.compatibility import with_shape_of
 from txl_dist.checkpoint.store import open_model
-from txl_dist.config import Config, build_config, load_config, override
-from txl_dist.data.corpus import CORPUS
+from txl_dist.config import Config, build_config, load_config
+from txl_dist.data.corpus import CORPUS, Corpus
 from txl_dist.data.locate import BUILTIN, open_data
 from txl_dist.errors import UserError
 from txl_dist.planning import report
+from txl_dist.planning.budget import in_steps, passes_by_corpus
 from txl_dist.planning.cards import hardware_of
 from txl_dist.planning.memory import Placement
 from txl_dist.planning.traffic import Hardware
@@ -68,7 +69,7 @@ def plan(
     for name, value in sizes.items():
         if value is not None and not 1e-6 <= value <= 1e9:
             raise UserError(f"--{name} must be from 1e-6 to 1e9, not {value}.")
-    complete = as_it_would_train(asked, trust_code)
+    complete, corpus = as_it_would_train(asked, trust_code)
     precision: str = complete.engine.precision
     if precision == "auto":
         precision = "fp32" if cpu else "bf16"
@@ -80,22 +81,27 @@ def plan(
         network or card.network,
     )
     place = Placement(gpus, precision, not cpu, math.ceil(gpus / gpus_per_node))
-    return report.plan(complete, place, hardware, gpus_per_node, price)
+    passes = passes_by_corpus(complete, corpus)
+    return report.plan(complete, place, hardware, gpus_per_node, price) | {"passes": passes}
 
 
-def as_it_would_train(config: Config, trust_code: bool) -> Config:
-    """The config with `run.init_from`'s shape, and the data's vocabulary if the data is here."""
+def as_it_would_train(config: Config, trust_code: bool) -> tuple[Config, Corpus | None]:
+    """The config with its steps, its shape and its vocabulary; and the corpus, if it is here."""
+    paths = config.data.paths
+    is_here = paths == [BUILTIN] or any(CORPUS.holds(files.user_path(path)) for path in paths)
+    has_size = config.model.vocab_size or config.run.init_from
+    corpus = None
+    if is_here or not has_size or config.train.epochs:
+        try:
+            corpus = open_data(config.data, config.train.batch_size)
+        except UserError as error:
+            keys = "train.tokens" if config.train.epochs else "model.vocab_size"
+            raise UserError(f"{error} Or, to plan without data, set {keys}.") from None
     if config.run.init_from:
         initial = open_model(config.run.init_from)
         if "layer" not in config.model.model_fields_set:
             initial.import_layer(trust_code)
-        return build_config(with_shape_of(initial, config))
-    is_here = any(CORPUS.holds(files.user_path(path)) for path in config.data.paths)
-    if config.model.vocab_size and not is_here:
-        return config
-    try:
-        is_builtin = config.data.paths == [BUILTIN]
-        size = 256 if is_builtin else len(open_data(config.data, config.train.batch_size).tokenizer)
-    except UserError as error:
-        raise UserError(f"{error} Or, to plan without data, set model.vocab_size.") from None
-    return override(config, [f"model.vocab_size={size}"])
+        config = build_config(with_shape_of(initial, config))
+    elif corpus:
+        config = build_config(config.flat() | {"model.vocab_size": len(corpus.tokenizer)})
+    return in_steps(config, corpus), corpus

@@ -43,7 +43,7 @@ _MOST_ROWS = 12
 _SAMPLE_RATES = range(1000, 384_001)
 _FOR_OWN_TEXT = (
     "tokenizer", "valid", "test", "encoding", "text_field", "vocab_size", "min_count",
-    "sample_rate", "separator", "skip_bad_records", "raw", "resplit", "dtype",
+    "sample_rate", "separator", "skip_bad_records", "raw", "resplit", "dtype", "prompt_field",
 )  # fmt: skip
 _FOR_BENCHMARKS = ("copies", "mirror", "accept_non_canonical", "protocol", "shuffles")
 
@@ -79,14 +79,14 @@ class Prepared(NamedTuple):
 
 
 @checked_arguments
-def prepare(*sources: str | Path, out: str | Path, **options: Any) -> Prepared:
+def prepare(*sources: str | Path, out: str | Path | None = None, **options: Any) -> Prepared:
     """Turns text, sound, token ids or a benchmark into a corpus, as `txl prepare` does.
 
     A large input is tokenized in new processes, so call it under `if __name__ == "__main__":`.
 
     Args:
         *sources: Files, folders, globs or URLs; or else one benchmark's name.
-        out: The new folder.
+        out: The new folder. A benchmark's is `data/NAME` by default, where its presets look.
         **options: The command's options as keywords, as `vocab_size=8000`. `--from` is `copies`.
 
     Returns:
@@ -95,8 +95,11 @@ def prepare(*sources: str | Path, out: str | Path, **options: Any) -> Prepared:
     Example:
         >>> corpus = prepare("README.md", out="data/words", tokenizer="word").corpus
     """
-    asked = Options(sources=sources, out=files.output_path(out), **options)
-    if len(sources) == 1 and sources[0] in NAMES:
+    is_benchmark = len(sources) == 1 and sources[0] in NAMES
+    if out is None and not is_benchmark:
+        raise UserError("Name the folder for the corpus with --out.")
+    asked = Options(sources=sources, out=files.output_path(out or f"data/{sources[0]}"), **options)
+    if is_benchmark:
         return Prepared(_benchmark(asked), [])
     return _own_text(asked)
 
@@ -142,7 +145,7 @@ def _own_text(options: Options) -> Prepared:
         reading |= {"content": "ids", "dtype": options.dtype}
     content = reading.get("content", "text")
     if content != "text":
-        _refuse(options, ("encoding", "text_field", "raw"), f"to {content}")
+        _refuse(options, ("encoding", "text_field", "prompt_field", "raw"), f"to {content}")
         _refuse(options, ("skip_bad_records",) * (content == "ids"), "to ids")
     separator = _separator(options.separator, content)
     with files.scratch_beside(options.out) as scratch:
@@ -266,7 +269,7 @@ def _read_vocabulary(path: Path, kind: str | None) -> Tokenizer:
     if CORPUS.holds(path):
         tokenizer = Corpus(path).tokenizer
     elif (path / "tokenizer.json").is_file():
-        tokenizer = SubwordTokenizer.from_file(path / "tokenizer.json")
+        tokenizer = SubwordTokenizer.from_folder(path)
     elif path.is_dir():
         from txl_dist.checkpoint.store import open_model  # it imports torch
 

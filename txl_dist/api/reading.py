@@ -22,14 +22,16 @@ class Reading(BaseModel):
 
     encoding: str | None = None
     text_field: Several = ()
+    prompt_field: Several = ()
     skip_bad_records: bool = False
     raw: bool = False
 
     def for_sources(self) -> dict[str, Any]:
         """As `Sources` takes them."""
-        if self.raw and (self.text_field or self.skip_bad_records):
+        if self.raw and (self.text_field or self.prompt_field or self.skip_bad_records):
             raise UserError(
-                "--raw reads no records, so --text-field and --skip-bad-records do not apply."
+                "--raw reads no records, so --text-field, --prompt-field and --skip-bad-records "
+                "do not apply."
             )
         try:
             "a".encode(self.encoding or "utf-8")

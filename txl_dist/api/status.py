@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,17 @@ def status(*runs: str | Path) -> list[dict[str, Any]]:
     Example:
         >>> status("runs/demo")[0]["state"]
     """
+    found = list(map(_read, run_folders(runs)))
+    configs = [run.pop("config") for run in found]
+    known = list(filter(None, configs))
+    keys = [key for key in next(iter(known), ()) if any(c[key] != known[0][key] for c in known)]
+    for run, config in zip(found, configs, strict=True):
+        run["differences"] = {key: config[key] for key in keys if config and key != "run.dir"}
+    return found
+
+
+def run_folders(runs: Sequence[str | Path]) -> list[Path]:
+    """Those that are run folders. A shell's glob may name others too."""
     folders = list(map(files.user_path, runs))
     others = [folder for folder in folders if not _is_run(folder)]
     if len(others) == len(folders):
@@ -35,13 +46,7 @@ def status(*runs: str | Path) -> list[dict[str, Any]]:
         )
     if others:
         log.warning(f"Left out, as they are not run folders: {', '.join(map(str, others))}")
-    found = [_read(folder) for folder in folders if folder not in others]
-    configs = [run.pop("config") for run in found]
-    known = list(filter(None, configs))
-    keys = [key for key in next(iter(known), ()) if any(c[key] != known[0][key] for c in known)]
-    for run, config in zip(found, configs, strict=True):
-        run["differences"] = {key: config[key] for key in keys if config and key != "run.dir"}
-    return found
+    return [folder for folder in folders if folder not in others]
 
 
 def _is_run(folder: Path) -> bool:
@@ -54,7 +59,7 @@ def _read(folder: Path) -> dict[str, Any]:
     saved = max(map(step_of, checkpoint_folders(folder)), default=0)
     last: dict[str, Any] = {}
     best: dict[str, Any] = {}
-    for record in _records(folder):
+    for record in logged_rows(folder):
         last = record if "train/loss" in record else last
         if record.get("valid/loss") is not None and record["valid/loss"] < best.get(
             "valid/loss", math.inf
@@ -85,7 +90,7 @@ def _read(folder: Path) -> dict[str, Any]:
     }
 
 
-def _records(folder: Path) -> Iterator[dict[str, Any]]:
+def logged_rows(folder: Path) -> Iterator[dict[str, Any]]:
     with suppress(FileNotFoundError), (folder / "metrics.jsonl").open("rb") as file:
         for line in file:
             with suppress(ValueError):  # the last may be half written

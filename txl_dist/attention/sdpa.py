@@ -34,6 +34,19 @@ def sdpa_attention(
     return F.scaled_dot_product_attention(q, k, v, bias, dropout)
 
 
+def grouped_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """Attention by content alone, where groups of query heads share a head of `k` and `v`.
+
+    `visible` is [B, 1, T or 1, K]. With a mask, torch's own `enable_gqa` writes out a GPU's scores.
+    """
+    if visible.size(2) == 1:  # a group's heads are then just more queries
+        grouped = q.reshape(q.size(0), k.size(1), -1, q.size(3))
+        return F.scaled_dot_product_attention(grouped, k, v, visible).reshape(q.shape)
+    if (group := q.size(1) // k.size(1)) > 1:
+        k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
+    return F.scaled_dot_product_attention(q, k, v, visible)
+
+
 def attention_by_distance(
     q: Tensor,
     k: Tensor,

@@ -120,7 +120,7 @@ def _on_each_host(folder: Path, rates: Sequence[float], rounds: int) -> None:
                     times.setdefault((mode, rate), []).append(
                         _time(steps[mode], counts[mode], group)
                     )
-        seconds = {key: sorted(own)[(len(own) - 1) // 2] for key, own in times.items()}
+        seconds = {key: min(own) for key, own in times.items()}  # other load only ever adds time
         if group.is_rank0:
             (folder / "rows.json").write_text(json.dumps(list(_rows(seconds, bandwidth, configs))))
 

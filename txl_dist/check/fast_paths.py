@@ -57,7 +57,7 @@ def check_attention(config: Config, device: torch.device) -> Finding:
     dtype = DTYPES[resolve_precision(config.engine.precision, device)]
     shapes = [training_shape(config, dtype), inference_shape(config, device)]
     shapes = [shape for shape in shapes if kernel_applies(device.type, shape.dtype, shape.width)]
-    if config.model.attention not in ("auto", "triton") or not shapes:
+    if config.model.requested_attention not in ("auto", "triton") or not shapes:
         return Finding("not used")
     failures = (run_trial(shape, device, use_cache=False).failure for shape in shapes)
     return Finding("matches plain attention", next(filter(None, failures), None))

@@ -13,6 +13,7 @@ from txl_dist.config import Config
 from txl_dist.config.schedule import last_held_step, learning_rate, steps_in_update
 from txl_dist.console import log
 from txl_dist.data.corpus import Corpus
+from txl_dist.data.tokenizers.pretrained import Conventions
 from txl_dist.errors import UserError
 from txl_dist.files import user_path
 from txl_dist.model.compression import initial_weights
@@ -34,6 +35,7 @@ _INCIDENTAL |= {
     "data.cache_gib",
 }
 _INCIDENTAL |= {"log.profile_at", "checkpoint.every_minutes", "checkpoint.every_s"}
+_VIEW = {"sink_len", "sliding_window", "context_len"}
 _DROPOUT = {"dropout", "dropatt", "dropout_in", "dropout_out", "dropword", "variational_dropout"}
 
 
@@ -49,7 +51,8 @@ def check_resume(
     A branch is a new run, so it may read other text of the same vocabulary.
     """
     fixed = _changes(saved.config.shape(), config.shape())
-    fixed += _changes(*({"train.batch_size": c.train.batch_size} for c in (saved.config, config)))
+    of_lanes = {key: config.flat()[key] for key in ("train.batch_size", "model.sink_len")}
+    fixed += _changes(saved.config.flat(), of_lanes)
     if is_branch_point:
         if saved.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
             fixed.append("the text has another vocabulary")
@@ -139,10 +142,17 @@ def check_loader_state(state: Mapping[str, Any]) -> None:
 
 def check_vocabulary(saved: SavedModel, config: Config, corpus: Corpus) -> None:
     source = config.run.init_from
-    if saved.tokenizer.fingerprint != corpus.tokenizer.fingerprint:
+    own, theirs = saved.tokenizer, corpus.tokenizer
+    has_other_conventions = own.conventions not in (Conventions(), theirs.conventions)
+    if own.fingerprint != theirs.fingerprint or has_other_conventions:
+        what = (
+            "vocabularies"
+            if own.fingerprint != theirs.fingerprint
+            else "special tokens or chat templates"
+        )
         raise UserError(
             f"The model at {source} and the corpus at {config.data.paths[0]} have different "
-            f"vocabularies. Prepare the text with: txl prepare ... --vocab {source}"
+            f"{what}. Prepare the text with: txl prepare ... --vocab {source}"
         )
 
 
@@ -151,7 +161,7 @@ def with_shape_of(saved: SavedModel, config: Config) -> dict[str, Any]:
     values = config.flat()
     theirs = saved.config.flat()
     inherited = {
-        "model": {*saved.config.model.shape(), *_DROPOUT},
+        "model": {*saved.config.model.shape(), *_DROPOUT, *_VIEW},
         "compress": {*vars(config.compress)},
     }
     if "dropout" in config.model.model_fields_set:  # which these would replace

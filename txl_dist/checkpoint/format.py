@@ -20,6 +20,7 @@ from txl_dist.console import log
 from txl_dist.data.tokenizers import VOCAB_FILE, Tokenizer, load_tokenizer
 from txl_dist.errors import DamagedError, RunError
 from txl_dist.model import Memory
+from txl_dist.model.sinks import Sinks
 
 CONFIG_FILE = "config.yaml"
 UNRECORDED = "unrecorded"  # the corpus fingerprint of an export before version 3
@@ -68,7 +69,7 @@ def write_tensors(
 ) -> dict[str, files.FileDigest]:
     """Writes tensors that share no memory as `KIND-RANK-PART.safetensors`."""
     digests = {}
-    for number, part in enumerate(_parts(tensors)):
+    for number, part in enumerate(in_parts(tensors)):
         path = folder / f"{kind}-{rank:05d}-{number:03d}.safetensors"
         try:
             save_file(part, path)
@@ -80,7 +81,8 @@ def write_tensors(
     return digests
 
 
-def _parts(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def in_parts(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """As many at a time as fill a file."""
     part = {}
     size = 0
     for name, tensor in tensors:
@@ -107,6 +109,8 @@ def memory_tensors(lanes: range, memory: Memory) -> Iterator[tuple[str, Tensor]]
     for row, lane in enumerate(lanes):
         yield f"{lane}.rows", torch.stack([layer[row] for layer in memory.rows]).cpu()
         yield f"{lane}.filled", host_copy(memory.filled[row])
+        for name, part in memory.sinks._asdict().items() if memory.sinks else ():
+            yield f"{lane}.sink_{name}", host_copy(part[row])
 
 
 def write_manifest(
@@ -278,9 +282,14 @@ class SavedModel:
 
     def memory(self, lanes: range) -> Memory:
         stored = self.tensors(MEMORY)
-        rows = torch.stack([stored[f"{lane}.rows"] for lane in lanes], dim=1)
-        filled = torch.stack([stored[f"{lane}.filled"] for lane in lanes])
-        return Memory(tuple(rows), filled, self.config.compress.cmem_len)
+
+        def stacked(name: str, dim: int = 0) -> Tensor:
+            return torch.stack([stored[f"{lane}.{name}"] for lane in lanes], dim)
+
+        has_sinks = f"{lanes[0]}.sink_age" in stored
+        sinks = Sinks(stacked("sink_tokens"), stacked("sink_age")) if has_sinks else None
+        rows = tuple(stacked("rows", dim=1))
+        return Memory(rows, stacked("filled"), self.config.compress.cmem_len, sinks)
 
     def _verified(self, name: str) -> Path:
         files.verify(self.folder / name, self.manifest["files"][name])

@@ -32,6 +32,7 @@ from txl_dist.config.record import (
 from txl_dist.errors import FinalError, UserError
 
 METRICS = "metrics.jsonl"
+STARTS = "starts.jsonl"
 TENSORBOARD = "tensorboard"
 SET_ASIDE = "set-aside"
 SAVE_REQUEST = "save-now"  # a user creates it
@@ -93,6 +94,10 @@ class RunDir:
         if deepspeed_config or (self.path / DEEPSPEED_CONFIG).exists():
             settings = _without_keys_to_services(deepspeed_config)
             self._replace(DEEPSPEED_CONFIG, json.dumps(settings, indent=1) + "\n")
+
+    def add_start(self, description: dict[str, Any]) -> None:
+        earlier = (self.path / STARTS).read_text() if (self.path / STARTS).exists() else ""
+        self._replace(STARTS, f"{earlier}{json.dumps(description)}\n")
 
     def open(self, name: str, mode: str, buffering: int = -1) -> IO[bytes]:
         """A log. After a move, it is the one in the moved folder."""
@@ -189,7 +194,7 @@ class RunDir:
         path = self.path
         names = [files.MANIFEST]
         if not is_run_folder(path):
-            names += [*_SETTINGS_AND_LOGS, RECORD_FILE]
+            names += [*_SETTINGS_AND_LOGS, RECORD_FILE, STARTS]
             names += [CHECKPOINTS] * any((path / CHECKPOINTS).glob("[!.]*"))
             names += [] if is_our_lock(path) else [LOCK_FILE]
         if found := next((name for name in names if (path / name).exists()), None):

@@ -27,6 +27,7 @@ from txl_dist.errors import (
 COMMANDS = {
     "train": "train",
     "status": "status",
+    "compare": "compare",
     "prepare": "prepare",
     "eval": "evaluate",
     "generate": "generate",
@@ -37,6 +38,7 @@ COMMANDS = {
     "plan": "plan",
     "check": "check",
     "bench": "bench",
+    "recall": "recall",
     "recl": "recl",
     "attention": "attention",
 }

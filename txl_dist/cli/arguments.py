@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from txl_dist.cluster.group import Group
     from txl_dist.inference.language_model import LanguageModel
 
-READING = ("encoding", "text_field", "skip_bad_records", "raw")  # the options of `add_reading`
+READING = ("encoding", "text_field", "prompt_field", "skip_bad_records", "raw")  # `add_reading`
 TEXT = (*READING, "split", "data", "text")  # and of `add_text`
 
 
@@ -76,6 +76,12 @@ def add_reading(parser: argparse._ActionsContainer) -> None:
         help="in JSON, Parquet, CSV or a WebDataset; a path such as doc.text; repeatable",
     )
     parser.add_argument(
+        "--prompt-field",
+        action="append",
+        metavar="NAME",
+        help="a field that comes before the text, and is read but neither trained on nor scored",
+    )
+    parser.add_argument(
         "--skip-bad-records", action="store_true", help="count bad records and clips, and go on"
     )
     parser.add_argument(
@@ -88,8 +94,8 @@ def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: vars(args)[name] for name in names or vars(args) if vars(args)[name] is not None}
 
 
-def add_out(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=files.output_path, required=True, metavar="DIR")
+def add_out(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    parser.add_argument("--out", type=files.output_path, required=required, metavar="DIR")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result in DIR")
 
 
@@ -136,7 +142,7 @@ def open_language_model(
     from txl_dist.inference.language_model import from_saved
 
     changes = parse_overrides(overrides)
-    for key in changes.keys() & FIELDS.keys() - {"model.attention"}:
+    for key in changes.keys() & FIELDS.keys() - {"model.attention", "model.sink_len"}:
         if not key.startswith("eval."):
             raise UserError(f"{key} cannot change in a trained model. Only eval keys apply.")
     group = group or Group()

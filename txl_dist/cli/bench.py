@@ -7,6 +7,7 @@ step by phase, with its operator calls, collectives, bytes sent and reads from t
 `goodput` trains on two ranks under torchrun while it kills one again and again, and compares the
 progress and the losses with an undisturbed run's. `scaling` trains on two hosts in network
 namespaces, which needs root, and draws efficiency against the bandwidth of their link.
+`pretrained` generates and fine-tunes with --model on a CPU, beside transformers.
 """
 
 import argparse
@@ -23,8 +24,8 @@ from txl_dist.errors import UserError, did_you_mean
 if TYPE_CHECKING:
     from txl_dist.cluster.group import Group
 
-TASKS = ("train", "evaluate", "generate", "sliding", "kernels", "host", "goodput", "scaling")
-OWN_PROCESSES = {"kernels", "goodput", "scaling"}  # tasks that join no process group here
+OWN_PROCESSES = ("kernels", "goodput", "scaling", "pretrained")  # they join no process group here
+TASKS = ("train", "evaluate", "generate", "sliding", "host", *OWN_PROCESSES)
 RATES = (60, 200, 500, 1500)  # Mbit/s
 
 
@@ -62,6 +63,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=files.output_path, default="scaling.png", metavar="PNG", help="for scaling"
     )
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M", help="for pretrained; default: %(default)s"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object for each row")
     add_local_rank(parser)
 
@@ -77,7 +81,9 @@ def run(args: argparse.Namespace) -> None:
         _report_goodput(args)
     if "scaling" in tasks:
         _report_scaling(args)
-    if tasks and set(tasks) <= OWN_PROCESSES:
+    if "pretrained" in tasks:
+        _report_pretrained(args)
+    if tasks and set(tasks) <= set(OWN_PROCESSES):
         return
     timed = [task for task in tasks if task not in {"host", *OWN_PROCESSES}]
     with ranks() as group:
@@ -125,6 +131,12 @@ def _report_scaling(args: argparse.Namespace) -> None:
     _print(args, "scaling", (name, config), rows)
     args.out.write_bytes(scaling_plot(rows))
     console.log.info(f"Wrote {args.out}")
+
+
+def _report_pretrained(args: argparse.Namespace) -> None:
+    from txl_dist.bench.pretrained import Sizes, against_transformers
+
+    _print(args, "pretrained", None, list(against_transformers(args.model, Sizes())))
 
 
 def _report_kernels(args: argparse.Namespace) -> None:

@@ -40,6 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompt-file", metavar="FILE", help="text, sound or .npy, as the model reads"
     )
     parser.add_argument(
+        "--chat", action="store_true", help="answer --prompt as a user's message, and then stop"
+    )
+    parser.add_argument(
         "--tokens", type=whole_number(0), metavar="N", help="default: 200, or a second of sound"
     )
     parser.add_argument(
@@ -80,6 +83,10 @@ def run(args: argparse.Namespace) -> None:
     if (tokenizer.content == "sound") != (suffix in _SOUND_SUFFIXES) and suffix != ".npy":
         wanted = "FILE.wav, .flac or .npy" if tokenizer.content == "sound" else "no sound file"
         raise UserError(f"This is a model of {tokenizer.content}, so it takes --out {wanted}.")
+    if args.chat:
+        args.prompt = _as_chat(args, model)
+        args.stop += filter(None, [tokenizer.separator])
+        args.stop += map(tokenizer.label, tokenizer.conventions.stop_ids)
     prompt = _prompt(args, model)
     if args.out:
         _write(args, model, prompt, tokens, sampling)
@@ -99,6 +106,16 @@ def run(args: argparse.Namespace) -> None:
             print_json({"sample": number, "text": sample})
         else:
             console.result(f"--- sample {number} ---\n{_harmless(sample)}")
+
+
+def _as_chat(args: argparse.Namespace, model: "LanguageModel") -> str:
+    conventions = model.tokenizer.conventions
+    if not (args.prompt and conventions.chat_template):
+        raise UserError("--chat needs --prompt, and a model whose tokenizer has a chat template.")
+    try:
+        return conventions.render_chat([{"role": "user", "content": args.prompt}], True)
+    except ValueError as error:
+        raise UserError(f"The prompt {error}.") from None
 
 
 def _prompt(args: argparse.Namespace, model: "LanguageModel") -> "np.ndarray":
@@ -121,7 +138,8 @@ def _prompt(args: argparse.Namespace, model: "LanguageModel") -> "np.ndarray":
     elif tokenizer.kind != "byte":
         text = "".join(files.decode([os.fsencode(args.prompt)], "The prompt", encoding)).encode()
         prompt = text
-    ids = model.prompt_ids(prompt)
+    # A chat template writes any opening token itself.
+    ids = model.prompt_ids(tokenizer.encode(text) if args.chat else prompt)
     if unknown := ids.count(tokenizer.unknown):  # type: ignore[arg-type]
         text = text or _last_text(args.prompt_file, reading, model)
         names = ", ".join(map(repr, tokenizer.unknown_in(text)[:9]))

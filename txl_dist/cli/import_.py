@@ -1,6 +1,8 @@
-"""Convert a checkpoint of the original code, NVIDIA's or Hugging Face's.
+"""Convert a pretrained Llama, Mistral, Qwen2, Qwen3 or Transformer-XL model.
 
-No code in the file is run. The result's default evaluation gives the source's own scores.
+The first four come from the Hugging Face Hub or from a folder that transformers has saved, with
+their tokenizer. A Transformer-XL is a checkpoint of the original code, NVIDIA's or Hugging Face's.
+No code that comes with a model is run.
 """
 
 import argparse
@@ -12,7 +14,7 @@ from txl_dist.cli.arguments import add_out, given
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, metavar="PATH", help="the file, or its folder")
+    parser.add_argument("path", type=Path, metavar="MODEL", help="a hub name, a folder or a file")
     parser.add_argument(
         "overrides",
         nargs="*",
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--vocab",
         type=Path,
         metavar="FILE",
-        help="one token a line, in id order; or the source's vocab.pkl or cache.pt",
+        help="for a Transformer-XL: its tokens in id order, or its vocab.pkl or cache.pt",
     )
     add_out(parser)
 

@@ -6,6 +6,7 @@ from typing import Any
 import txl_dist
 from txl_dist import console
 from txl_dist.cli.arguments import add_config, given, print_json, split_config, whole_number
+from txl_dist.planning.budget import in_words
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +52,7 @@ def show(found: dict[str, Any]) -> None:
             f"Replicas        train.replicas=nodes would give {other['step_ms']:,.1f} ms a step "
             f"and {other['hours']:,.2f} hours, at a slightly higher loss\n"
         )
+    passes = [f"{in_words(count)} over {name}" for name, count in found["passes"].items()]
     ms = {part: f"{1000 * seconds:,.1f}" for part, seconds in found["estimated_step_s"].items()}
     cost = "" if found["cost"] is None else f", costing {found['cost']:,.2f}"
     console.result(
@@ -58,7 +60,9 @@ def show(found: dict[str, Any]) -> None:
         f"GPUs            {found['gpus']} on {found['nodes']} node(s); {counts} works\n"
         f"On a GPU        up to {found['lanes_per_gpu']:,} lanes, "
         f"{found['tokens_per_gpu']:,} tokens\n"
-        f"Whole run       {found['total_tokens']:,} tokens, {found['total_flops']:.2e} FLOPs\n"
+        f"Whole run       {found['steps']:,} steps, {found['total_tokens']:,} tokens, "
+        f"{found['total_flops']:.2e} FLOPs\n"
+        f"Text            {'; '.join(passes) or 'not prepared here, so the passes are unknown'}\n"
         f"Communication   {found['bytes_per_step']:,} bytes from each GPU in a step, "
         f"at ZeRO {found['zero_stage']}\n"
         f"Disk            {found['checkpoint_gib']:,.2f} GiB a checkpoint, "

@@ -1,7 +1,9 @@
 """Turn text, sound, token ids or a benchmark into a corpus that training can read.
 
 txl prepare SOURCE... --out DIR     files, folders, globs or URLs of text, JSON, CSV or Parquet
-txl prepare NAME --out DIR          enwik8, text8, wikitext-2, wikitext-103, ptb, lm1b or pg19
+txl prepare NAME                    a benchmark, into data/NAME unless --out names a folder
+
+The benchmarks are shakespeare, enwik8, text8, wikitext-2, wikitext-103, ptb, lm1b and pg19.
 """
 
 import argparse
@@ -16,7 +18,7 @@ from txl_dist.cli.arguments import add_out, add_reading, given, whole_number
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="SOURCE")
-    add_out(parser)
+    add_out(parser, required=False)
     parser.add_argument(
         "--vocab",
         type=Path,
@@ -77,8 +79,11 @@ def run(args: argparse.Namespace) -> None:
     corpus, by_source = txl_dist.prepare(*options.pop("sources"), **options)
     if by_source:
         console.table("Tokens by source, and in how many documents", by_source)
-    title = f"{args.out}: {len(corpus.tokenizer):,} {corpus.tokenizer.kind} symbols"
+    title = (
+        f"{args.out or corpus.location}: {len(corpus.tokenizer):,} {corpus.tokenizer.kind} symbols"
+    )
     console.result(title + corpus.caveat)
     for name, split in corpus.manifest["splits"].items():
         share = f", {split['unknown'] / split['tokens']:.1%} unknown" if split["unknown"] else ""
+        share += f", {split['counted']:,} of them predicted" if split["counted"] else ""
         console.result(f"  {name:<5} {split['tokens']:>13,} tokens{share}")

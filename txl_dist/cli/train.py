@@ -52,6 +52,9 @@ def run(args: argparse.Namespace) -> int:
             STOP.watch_launcher()
     given = read_deepspeed_config(args.deepspeed_config) if args.deepspeed_config else None
     request = request_run(*split_config(args.settings), given, args.trust_code)
+    flags = ["--deepspeed_config", str(args.deepspeed_config)] * bool(args.deepspeed_config)
+    flags += ["--trust-code"] * args.trust_code
+    request = request._replace(command=("txl", "train", *args.settings, *flags))
     config = request.config
 
     with _without_garbage_collection():

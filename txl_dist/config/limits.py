@@ -11,6 +11,7 @@ LIMITS = {
     **dict.fromkeys(("train.tgt_len", "train.mem_len", "compress.cmem_len"), _LENGTH),
     **dict.fromkeys(("eval.tgt_len", "eval.mem_len", "eval.cmem_len"), _LENGTH),
     **dict.fromkeys(("compress.rate", "model.max_distance", "eval.sample_tokens"), _LENGTH),
+    "model.sink_len": 1 << 16,
     "model.vocab_size": 1 << 31,
     "train.steps": 1 << 53,
 }

@@ -21,12 +21,14 @@ from txl_dist.urls import hide, is_url
 DEFAULT_PRESET = "demo"
 # Keys that apply to one start of a run, and that no later one inherits.
 ACT_ONCE = ("train.stop_at", "run.resume_from", "run.skip_steps", "log.profile_at")
+BUDGETS = ["train.steps", "train.tokens", "train.epochs"]
 # A key that is set unsets an inherited one that would replace it.
 _REPLACED_BY = {
-    "data.path": "data.mix",
-    "checkpoint.every_minutes": "checkpoint.every_s",
-    "optim.decay_share": "optim.decay_steps",
-    "optim.min_lr_ratio": "optim.min_lr",
+    "data.path": ["data.mix"],
+    "checkpoint.every_minutes": ["checkpoint.every_s"],
+    "optim.decay_share": ["optim.decay_steps"],
+    "optim.min_lr_ratio": ["optim.min_lr"],
+    **dict.fromkeys(BUDGETS, BUDGETS),
 }
 
 # Each key's field in the schema, by dotted name.
@@ -90,7 +92,9 @@ def laid_over(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str,
     given = {key for key, value in later.items() if _from_text(value, str | None) is not None}
     if {"data.path", "data.mix"} <= given:
         raise UserError("data.mix replaces data.path. Give one or the other.")
-    unset = {_REPLACED_BY[key] for key in given & _REPLACED_BY.keys()}
+    if len(budgets := sorted(given.intersection(BUDGETS))) > 1:
+        raise UserError(f"{' and '.join(budgets)} each say how long the run is. Give one.")
+    unset = {other for key in given for other in _REPLACED_BY.get(key, ())}
     return {key: value for key, value in earlier.items() if key not in unset} | dict(later)
 
 
@@ -175,6 +179,7 @@ def _read_with_parents(source: str, within: Path, children: tuple[Path, ...] = (
     if run_folder:  # its config names the place where it began, but it may since have been moved
         values["run.dir"] = str(run_folder)
     if "extends" not in values:
+        laid_over({}, {key: values[key] for key in values.keys() & BUDGETS})  # refuses two of them
         return Layers(values, dict.fromkeys(values, kind), path, preset, run_folder)
     parent = _read_with_parents(
         str(values.pop("extends") or ""), file.parent, (*children, path.resolve())
@@ -207,7 +212,7 @@ def _from_text(value: Any, annotation: Any) -> Any:
     if NoneType in get_args(annotation) and value.lower() in ("null", "none"):
         return None
     if get_origin(annotation) is tuple:
-        return [as_whole_number(item) for item in value.strip("[]").replace(",", " ").split()]
+        return [as_whole_number(item) for item in re.findall(r"""[^][\s,'"]+""", value)]
     return value if takes_text else as_whole_number(value)
 
 

@@ -31,6 +31,8 @@ class RunRecord(BaseModel):
     decays_after: list[int] = []  # with wsd: each step at which a decay has begun
     diverged: str | None = None  # the message, if the latest start ended so
     origin: Origin = Origin()
+    tracked_as: str = ""  # the run's id in `log.trackers`
+    tracked_up_to: int = 0  # the last step that an earlier start may have sent them
 
     @classmethod
     def read(cls, run_folder: Path) -> Self:

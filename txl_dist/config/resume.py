@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from txl_dist import files
 from txl_dist.config.load import (
     ACT_ONCE,
+    BUDGETS,
     Layers,
     build_config,
     laid_over,
@@ -40,6 +41,7 @@ class Request(NamedTuple):
     origin: Origin
     deepspeed_config: dict[str, Any]
     kept: tuple[str, ...] = ()  # the keys in which the run differs from the preset or file
+    command: tuple[str, ...] = ()  # for the record
 
 
 def request_run(
@@ -138,7 +140,9 @@ def _differences(config: Config, asked: dict[str, Any]) -> tuple[str, ...]:
         fresh = build_config(asked).flat()
     except UserError:  # it goes only with the keys that the run has
         return ()
-    completed = ("data.path", "data.mix", "model.vocab_size")  # each start writes them out in full
+    completed = ["data.path", "data.mix", "model.vocab_size"]  # each start writes them out in full
+    if fresh["train.tokens"] or fresh["train.epochs"]:  # which the run has stored as steps
+        completed += BUDGETS
     now = config.flat().items()
     return tuple(f"{k}={v}" for k, v in now if v != fresh[k] and k not in completed)
 

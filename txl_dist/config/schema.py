@@ -1,15 +1,11 @@
-"""Every config key, with its type, range, default and meaning. docs/config.md is made from it."""
+"""The config keys, with their types, defaults and meanings. `model.py` has the model's own."""
 
-import re
 from collections.abc import Iterator
-from itertools import pairwise
 from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -19,23 +15,12 @@ from pydantic import (
 )
 
 from txl_dist.config.limits import LIMITS
+from txl_dist.config.model import CompressConfig, ModelConfig
+from txl_dist.config.section import CODE_NAME, Fraction, Section, Text, unquoted
 from txl_dist.urls import public_url
 
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 OPTIMIZERS = ("adam", "adamw", "muon")
-CODE_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")  # such as my_pkg.layers:MyLayer
-
-
-def _unquoted(name: Any) -> Any:
-    return name.strip("'\"") if isinstance(name, str) else name
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
-    )
 
 
 class RunConfig(Section):
@@ -78,170 +63,15 @@ class DataConfig(Section):
         return list(self.mix or filter(None, [self.path]))
 
 
-class ModelConfig(Section):
-    """A model's shape and regularisation: the `model` keys of docs/config.md.
-
-    Example:
-        >>> ModelConfig(vocab_size=256, n_layer=4, d_model=128, n_head=4, d_head=32, d_inner=512)
-    """
-
-    n_layer: PositiveInt = 12
-    """Number of layers."""
-    d_model: Annotated[int, Field(gt=0, multiple_of=2)] = 512
-    """Width of the hidden state; even, since positions are pairs of a sine and a cosine."""
-    n_head: PositiveInt = 8
-    """Number of attention heads."""
-    d_head: PositiveInt = 64
-    """Width of a head."""
-    d_inner: PositiveInt = 2048
-    """Width of the feed-forward layer."""
-    d_embed: PositiveInt | None = None
-    """Width of the most frequent words' embeddings; `d_model` unless set."""
-    dropout: Fraction = 0.1
-    """Dropout on embeddings, positions, sublayers and the output."""
-    dropatt: Fraction = 0.0
-    """Dropout on attention probabilities."""
-    dropout_in: Fraction | None = None
-    """Replaces `dropout` on the embeddings."""
-    dropout_out: Fraction | None = None
-    """Replaces `dropout` on the last layer's output."""
-    dropword: Fraction = 0.0
-    """Drops whole word types from the input embedding."""
-    variational_dropout: bool = False
-    """Each lane keeps one mask through a segment, except on attention probabilities."""
-    activation_penalty: NonNegativeFloat = 0.0
-    """Adds this times the mean square of the last layer's output to the loss."""
-    temporal_penalty: NonNegativeFloat = 0.0
-    """The same for that output's change from one token to the next."""
-    pre_lnorm: bool = False
-    """Normalise before each sublayer instead of after it."""
-    final_norm: bool = False
-    """Normalise the last layer's output, as is usual with `pre_lnorm`."""
-    activation: Literal["relu", "squared_relu"] = "relu"
-    """The feed-forward layer's activation."""
-    qk_norm: bool = False
-    """Scale each head's queries and keys to a root mean square of 1."""
-    zero_init: bool = False
-    """Each sublayer's output projection starts at zero."""
-    gating: Literal["none", "gru"] = "none"
-    """`gru` puts GTrXL's gate in place of each residual sum, and implies `pre_lnorm`."""
-    layer: Annotated[Text, BeforeValidator(_unquoted)] | None = None
-    """A subclass of `txl_dist.Layer` to use instead, as `my_pkg:MyLayer`."""
-    cutoffs: tuple[PositiveInt, ...] = ()
-    """The token ids at which the adaptive embedding and softmax start a new cluster."""
-    div_val: PositiveInt = 1
-    """Each cluster's embeddings are this many times narrower than those before."""
-    tie_weight: bool = True
-    """Share the tables between the embedding and the softmax."""
-    tie_projs: bool = True
-    """Share the projections too, all but the head's."""
-    untie_r: bool = False
-    """Give each layer its own attention biases u and v."""
-    positions: Literal["relative", "shaw", "vaswani", "al_rfou"] = "relative"
-    """The paper's own position encoding, or one of those in its ablations."""
-    max_distance: PositiveInt = 512
-    """With `shaw` and `al_rfou`, greater distances share this one's learnt encoding."""
-    vocab_size: PositiveInt | None = None
-    """Taken from the data. A preset declares the size that it expects."""
-    init_std: PositiveFloat = 0.02
-    """Standard deviation of the initial weights."""
-    proj_init_std: PositiveFloat = 0.01
-    """The same for the adaptive projections."""
-    attention: Literal["auto", "plain", "tiled", "sdpa", "triton"] = "auto"
-    """`auto` is `tiled` on a CPU. On a GPU it is `triton` in 16 bits, or else `sdpa`."""
-    activation_checkpointing: bool = False
-    """Recompute each layer in the backward pass: less memory for about a third more work."""
-
-    @property
-    def cluster_widths(self) -> list[int]:
-        first = self.d_embed or self.d_model
-        return [first // self.div_val**i for i in range(len(self.cutoffs) + 1)]
-
-    @property
-    def cluster_ranges(self) -> list[range]:
-        if self.vocab_size is None:
-            raise ValueError("model.vocab_size is not set")
-        return [range(*ends) for ends in pairwise((0, *self.cutoffs, self.vocab_size))]
-
-    @property
-    def has_projections(self) -> bool:
-        return self.div_val > 1 or self.cluster_widths[0] != self.d_model
-
-    @property
-    def has_absolute_positions(self) -> bool:
-        return self.positions in ("vaswani", "al_rfou")
-
-    @property
-    def normalises_first(self) -> bool:
-        return self.pre_lnorm or self.gating != "none"
-
-    def using(self, attention: str) -> Self:
-        return self.model_copy(update={"attention": attention})
-
-    def shape(self) -> dict[str, Any]:
-        """The keys that give weights their meaning, and so cannot change once they exist."""
-        keys = {"n_layer", "d_model", "n_head", "d_head", "d_inner", "pre_lnorm", "untie_r"}
-        keys |= {"vocab_size", "cutoffs", "div_val", "tie_weight", "tie_projs"}
-        keys |= {"positions", "max_distance", "final_norm", "activation", "qk_norm", "layer"}
-        keys |= {"gating"}
-        return self.model_dump(mode="json", include=keys) | {"d_embed": self.cluster_widths[0]}
-
-    @model_validator(mode="after")
-    def _check_layer(self) -> Self:
-        if self.layer and not CODE_NAME.fullmatch(self.layer):
-            raise ValueError(f"model.layer={self.layer} must name a class, as my_pkg:MyLayer does.")
-        if self.zero_init and self.gating != "none":
-            raise ValueError(
-                "model.zero_init does not go with model.gating: no gradient would pass."
-            )
-        if self.layer and self.positions != "relative":
-            raise ValueError(f"model.layer needs model.positions=relative, not {self.positions}.")
-        return self
-
-    @model_validator(mode="after")
-    def _check_clusters(self) -> Self:
-        cutoffs = list(self.cutoffs)
-        if cutoffs != sorted(set(cutoffs)):
-            raise ValueError(f"model.cutoffs must rise, but they are {cutoffs}.")
-        if cutoffs and self.vocab_size is not None and cutoffs[-1] >= self.vocab_size:
-            raise ValueError(
-                f"model.cutoffs {cutoffs} reach beyond the vocabulary of {self.vocab_size:,} "
-                "tokens. Keep every cutoff below that."
-            )
-        if self.cluster_widths[-1] == 0:
-            raise ValueError(
-                f"model.div_val={self.div_val} leaves a cluster with no width "
-                f"({self.cluster_widths}). Lower it, or use fewer model.cutoffs."
-            )
-        return self
-
-
-class CompressConfig(Section):
-    """Compressive memory: the `compress` keys of docs/config.md.
-
-    Example:
-        >>> CompressConfig(cmem_len=64, rate=4, function="mean")
-    """
-
-    cmem_len: NonNegativeInt = 0
-    """Rows of compressed memory that each layer keeps; 0 is a plain Transformer-XL."""
-    rate: PositiveInt = 3
-    """Rows of memory that become one compressed row. It must divide the segment."""
-    function: Literal["conv", "dilated", "most_used", "mean", "max"] = "conv"
-    """The compression function."""
-    loss: Literal["attention", "autoencoder"] = "attention"
-    """What trains `conv` and `dilated`: reconstructing the attention, or the rows."""
-
-    @property
-    def is_learnt(self) -> bool:
-        return self.function in ("conv", "dilated")
-
-
 class TrainConfig(Section):
     """The `train` keys: the batch, the lengths and the number of steps."""
 
     steps: PositiveInt = 100_000
     """Steps in the whole run. Each reads one segment from every lane."""
+    tokens: PositiveInt | None = None
+    """In place of `steps`: train on this many tokens. The run stores it as steps."""
+    epochs: PositiveFloat | None = None
+    """Likewise: make this many passes over the training split, or over all of a mixture's text."""
     batch_size: PositiveInt = 32
     """Lanes, over all ranks."""
     micro_batch_size: PositiveInt | Literal["auto"] = "auto"
@@ -277,7 +107,7 @@ class TrainConfig(Section):
 class OptimConfig(Section):
     """The `optim` keys: the optimizer and its schedule."""
 
-    name: Annotated[Text, BeforeValidator(_unquoted)] = "adam"
+    name: Annotated[Text, BeforeValidator(unquoted)] = "adam"
     """`adam`, `adamw`, `muon`, or a function of your own as `my_pkg:make`."""
     lr: NonNegativeFloat = 2.5e-4
     """The peak learning rate."""
@@ -319,6 +149,8 @@ class OptimConfig(Section):
     """Muon's momentum."""
     adam_lr_ratio: NonNegativeFloat = 1.0
     """With `muon`, the rate of embeddings, biases and norms as a multiple of `lr`."""
+    only_compressors: bool = False
+    """Train the compression functions alone. All other weights stay as they are."""
     outer_lr: PositiveFloat = 1.0
     """With replicas, the share of their mean change that an exchange applies."""
     outer_momentum: Fraction = 0.5
@@ -489,6 +321,8 @@ class LogConfig(Section):
 
     every: PositiveInt = 10
     """Log every so many steps, and at the run's last."""
+    trackers: tuple[Literal["wandb", "mlflow"], ...] = ()
+    """Also send the logged numbers to these trackers, each of which is an extra."""
     attention: bool = False
     """At each validation, show attention by distance and the share that goes to each memory."""
     layer_norms: bool = False
@@ -581,6 +415,10 @@ def conflicts(config: Config) -> Iterator[str]:
         )
     if settings.sliding and (settings.mem_len or settings.cmem_len):
         yield "eval.sliding works without memory. Set eval.mem_len and eval.cmem_len to 0."
+    if settings.same_length and model.sink_len:
+        yield "eval.same_length would hide the attention sinks. Unset it, or model.sink_len."
+    if config.optim.only_compressors and not (compress.cmem_len and compress.is_learnt):
+        yield "optim.only_compressors needs compress.cmem_len, and the function conv or dilated."
     if settings.sliding and settings.dynamic:
         yield "eval.dynamic learns by segments, so it does not go with eval.sliding."
     if config.run.init_from and config.run.branch_from:
@@ -593,6 +431,8 @@ def conflicts(config: Config) -> Iterator[str]:
     ):
         if compressed and length % compress.rate:
             yield f"compress.rate={compress.rate} does not divide {key}={length}. Use a multiple."
+    if config.train.tokens and config.train.epochs:
+        yield "train.tokens and train.epochs both say how long the run is. Give one."
     if config.train.delay > config.train.sync_every:
         yield "train.sync_delay is above train.sync_every, but exchanges cannot overlap. Lower it."
     engine = config.engine
@@ -610,7 +450,7 @@ def conflicts(config: Config) -> Iterator[str]:
             yield f"train.replicas does not go with {setting}. Unset one."
     only_relative = {
         "model.untie_r": model.untie_r,
-        "compress.cmem_len": compress.cmem_len,
+        "compress.cmem_len": compress.cmem_len and model.positions != "rotary",
         "eval.clamp_len": settings.clamp_len,
     }
     for key, value in only_relative.items():

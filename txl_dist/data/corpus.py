@@ -29,8 +29,8 @@ _Stamp = tuple[int, ...]
 def migrate(manifest: dict[str, Any], folder: Path) -> None:
     """Adds the keys that a manifest lacks, because it is older or had no use for them."""
     for split in manifest["splits"].values():
-        for key, absent in {"unknown": 0, "separator_tokens": 0, "byte_share": UNRECORDED}.items():
-            split.setdefault(key, absent)
+        absent = {"unknown": 0, "separator_tokens": 0, "byte_share": UNRECORDED, "counted": None}
+        split.update({key: value for key, value in absent.items() if key not in split})
 
 
 CORPUS = files.Format("txl_dist corpus", version=3, migrate=migrate)
@@ -44,7 +44,8 @@ class Tokens(ABC):
     """A stream of token ids. Reads wrap around its end."""
 
     byte_share = 1.0  # see `Tokenizer.byte_share`
-    separator_share = 0.0  # of the tokens
+    separator_share = 0.0  # of the tokens that count
+    has_prompts = False  # or opening tokens; both are read, but neither trained on nor scored
     no_bpb: str | None = None  # why the text's bytes cannot be counted, if they cannot
 
     @abstractmethod
@@ -53,6 +54,10 @@ class Tokens(ABC):
     @abstractmethod
     def _chunk_at(self, offset: int) -> tuple[Chunk, int]:
         """The chunk that holds `offset`, and the place within it."""
+
+    @property
+    def what_is_left_out(self) -> str:
+        return "prompts are not scored, or " * self.has_prompts + LEAVES_TEXT_OUT
 
     def read(self, offset: int, count: int) -> np.ndarray:
         parts = [chunk.tokens[start:stop] for chunk, start, stop in self._spans(offset, count)]
@@ -68,6 +73,22 @@ class Tokens(ABC):
             done += stop - start
         return marks
 
+    def counts(self, offset: int, count: int) -> np.ndarray:
+        """For the same tokens as `read`, whether each is outside any prompt."""
+        if not self.has_prompts:
+            return np.ones(count, bool)
+        parts = [chunk.counted[start:stop] for chunk, start, stop in self._spans(offset, count)]
+        return np.concatenate([np.empty(0, bool), *parts])
+
+    def start_of_document(self, offset: int) -> int:
+        """Where the document that holds this token begins."""
+        while offset > 0:
+            chunk, place = self._chunk_at(offset)
+            if len(earlier := chunk.starts[chunk.starts <= place]):
+                return offset - place + int(earlier[-1])
+            offset -= place + 1
+        return 0
+
     def _spans(self, offset: int, count: int) -> Iterator[tuple[Chunk, int, int]]:
         while count > 0:
             chunk, start = self._chunk_at(offset % len(self))
@@ -80,8 +101,14 @@ class Tokens(ABC):
 class ArrayTokens(Tokens):
     """Tokens held in one array."""
 
-    def __init__(self, tokens: np.ndarray, starts: np.ndarray | None = None) -> None:
-        self._chunk = Chunk(tokens, np.zeros(1, np.int64) if starts is None else starts)
+    def __init__(
+        self,
+        tokens: np.ndarray,
+        starts: np.ndarray | None = None,
+        counted: np.ndarray | None = None,
+    ) -> None:
+        self._chunk = Chunk(tokens, np.zeros(1, np.int64) if starts is None else starts, counted)
+        self.has_prompts = counted is not None
 
     def __len__(self) -> int:
         return len(self._chunk.tokens)
@@ -97,11 +124,14 @@ class Split(Tokens):
         self._corpus = corpus
         self._length: int = description["tokens"]
         self._shards: list[str] = description["shards"]
-        self.separator_share = description["separator_tokens"] / (self._length - 1)
+        counted = description["counted"]
+        self.has_prompts = counted is not None
+        self.counted_share = (counted or self._length) / self._length
+        self.separator_share = description["separator_tokens"] / (counted or self._length - 1)
         if description["byte_share"] == UNRECORDED:
             self.no_bpb = "the corpus does not record how many bytes this split's text has"
         elif description["byte_share"] is None:
-            self.no_bpb = LEAVES_TEXT_OUT
+            self.no_bpb = self.what_is_left_out
         else:
             self.byte_share = description["byte_share"] or 1.0
 

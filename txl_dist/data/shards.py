@@ -1,6 +1,7 @@
 """A shard: a WebDataset tar whose samples are consecutive chunks of one token stream.
 
 A sample has `tokens.npy`, and `starts.npy` with the places in it where a document begins.
+In a corpus with prompts it also has `counted.npy`, which is false for their tokens.
 """
 
 import io
@@ -58,6 +59,7 @@ class Chunk(NamedTuple):
 
     tokens: Any  # a numpy array or a `StoredArray`
     starts: np.ndarray
+    counted: Any = None  # for each token, whether it is outside the prompts, if there are any
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -71,6 +73,7 @@ def write_shard(path: Path, chunks: list[Chunk], first_key: int) -> None:
     with path.open("wb") as file, webdataset.TarWriter(file, mtime=0) as tar:
         for key, chunk in enumerate(chunks, first_key):
             sample = {"tokens.npy": chunk.tokens, "starts.npy": chunk.starts}
+            sample |= {} if chunk.counted is None else {"counted.npy": chunk.counted}
             tar.write({"__key__": f"{key:08d}", **sample})
 
 
@@ -81,6 +84,13 @@ def open_shard(path: Path, after_read: Callable[[], object]) -> list[Chunk]:
         with path.open("rb") as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
             arrays = {member.name: StoredArray(file, member.offset_data) for member in tar}
         keys = sorted({name.partition(".")[0] for name in arrays})
-        return [Chunk(arrays[f"{key}.tokens.npy"], arrays[f"{key}.starts.npy"][:]) for key in keys]
+        return [
+            Chunk(
+                arrays[f"{key}.tokens.npy"],
+                arrays[f"{key}.starts.npy"][:],
+                arrays.get(f"{key}.counted.npy"),
+            )
+            for key in keys
+        ]
     except (tarfile.TarError, ValueError, KeyError) as error:
         raise DamagedError(f"{path} is not a shard of tokens: {error}.") from None

@@ -4,13 +4,12 @@ from txl_dist.errors import needing_extra
 
 with needing_extra("hf"):
     from transformers import AutoConfig, AutoModelForCausalLM
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from txl_dist.hf.bundle import add_code
 from txl_dist.hf.model import TxlCache, TxlConfig, TxlForCausalLM
 
 __all__ = ["TxlCache", "TxlConfig", "TxlForCausalLM"]
 
+TxlConfig.add_code = add_code
 AutoConfig.register(TxlConfig.model_type, TxlConfig)
 AutoModelForCausalLM.register(TxlConfig, TxlForCausalLM)
-# With label smoothing, `Trainer` shifts the labels only for the classes that are named here.
-MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[TxlConfig.model_type] = TxlForCausalLM.__name__

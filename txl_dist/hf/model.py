@@ -1,16 +1,20 @@
 """`TransformerXL` behind the interface of transformers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import ModelOutput, can_return_tuple
 
-from txl_dist.config import Config, build_config
+from txl_dist.config import Config
 from txl_dist.errors import UserError
+from txl_dist.hf.settings import settings_of
 from txl_dist.inference.streams import PaddedStream, open_padded
 from txl_dist.model import TransformerXL
 
@@ -25,12 +29,21 @@ class TxlConfig(PreTrainedConfig):
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache"]  # by `Trainer`
 
     txl: dict[str, Any] | None = None
+    txl_derived: dict[str, Any] | None = None
     has_token_ranks: bool = False
     vocab_size: int = 0
     hidden_size: int = 0
     num_hidden_layers: int = 0
     use_cache: bool = True
     tie_word_embeddings: bool = True  # whichever of them the model itself ties
+
+    # With txl_dist installed, `txl_dist.hf` sets this. Otherwise transformers copies the code.
+    add_code: ClassVar[Callable[["TxlConfig", Path], None] | None] = None
+
+    def save_pretrained(self, save_directory: Any, *arguments: Any, **options: Any) -> Any:
+        if add_code := type(self).add_code:
+            add_code(self, Path(save_directory))
+        return super().save_pretrained(save_directory, *arguments, **options)
 
 
 def check_supported(config: Config) -> None:
@@ -80,7 +93,7 @@ class TxlForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: TxlConfig) -> None:
         super().__init__(config)
-        own = build_config(config.txl or {})
+        own = settings_of(config.txl or {}, config.txl_derived or {})
         check_supported(own)
         self.settings = own.resolved_eval()
         ranks = torch.arange(config.vocab_size) if config.has_token_ranks else None
@@ -183,6 +196,10 @@ class TxlForCausalLM(PreTrainedModel, GenerationMixin):
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
+
+
+# With label smoothing, `Trainer` shifts the labels only for the classes that are named here.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[TxlConfig.model_type] = TxlForCausalLM.__name__
 
 
 def _checked_mask(ids: Tensor, attention_mask: Tensor | None, cache: TxlCache | None) -> Tensor:

@@ -32,6 +32,20 @@ def convert(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
     )
 
 
+def convert_as_it_came(tokenizer: Tokenizer) -> PreTrainedTokenizerFast:
+    """For a stock model: with its own special tokens and chat template, and no id beyond them."""
+    if isinstance(tokenizer, SubwordTokenizer):
+        backend = Backend.from_str(json.dumps(tokenizer.settings()["definition"]))
+    else:
+        backend = _backend(tokenizer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        model_input_names=["input_ids", "attention_mask"],
+        clean_up_tokenization_spaces=False,
+        **tokenizer.conventions.model_dump(exclude={"stop_ids"}, exclude_none=True),
+    )
+
+
 def _backend(tokenizer: Tokenizer) -> Backend:
     if isinstance(tokenizer, SubwordTokenizer):
         definition = tokenizer.settings()["definition"] | {"post_processor": None}

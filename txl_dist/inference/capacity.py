@@ -13,7 +13,7 @@ def check_fits(
     """It counts only what every stream holds, at 2 bytes a number, so it errs towards trying."""
     tgt_len, mem_len = settings.lengths
     rows = mem_len + (settings.cmem_len or 0) + (0 if settings.same_length else tgt_len)
-    needed = 2 * model.n_layer * rows * 2 * lanes * model.n_head * model.d_head
+    needed = 2 * model.n_layer * rows * 2 * lanes * model.kv_heads * model.d_head
     if needed > (capacity := capacity_of(device, 1)):
         raise UserError(
             f"The keys and values of {rows:,} rows in {lanes:,} lane(s) need at least "

@@ -38,9 +38,9 @@ def split_tokens(
     It is None if the scored tokens do not spell the continuation.
     """
     context, continuation = as_bytes(context), as_bytes(continuation)
-    own = tokenizer.encode(context)
+    own = tokenizer.with_opening(tokenizer.encode(context))
     try:
-        ids = tokenizer.encode(context + continuation)
+        ids = tokenizer.with_opening(tokenizer.encode(context + continuation))
     except UserError:  # the vocabulary has no unknown token
         return None
     length = min(len(own), len(ids))

@@ -12,18 +12,12 @@ import torch
 
 from txl_dist.config import EvalConfig, ModelConfig
 from txl_dist.data.corpus import Tokens
-from txl_dist.errors import UserError
 from txl_dist.model import TransformerXL
 
 
 def dynamic_lr(model: ModelConfig, settings: EvalConfig) -> float:
     """By default it falls with width and depth, as an update's effect on the output rises."""
     return settings.dynamic_lr or 0.04 / (model.d_model * model.n_layer**0.5)
-
-
-def refuse_dynamic(settings: EvalConfig) -> None:
-    if settings.dynamic:
-        raise UserError("eval.dynamic applies only to the score of a whole text. Unset it here.")
 
 
 @torch.inference_mode(False)

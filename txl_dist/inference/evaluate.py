@@ -1,5 +1,6 @@
 """Scores a text: its first token is context, and every other is scored exactly once.
 
+In a text with prompts, only the answers' tokens are scored.
 `eval.lanes` cuts the text into pieces, which the ranks share. A piece is read from far enough
 before its start that the cut changes no score. A score of only some of the tokens, as validation
 in training takes, is of pieces that are spread evenly over the text.
@@ -139,12 +140,13 @@ def score_share(
         pieces = _cut(scored, settings, receptive_field(model.config, model.compress, settings))
     own = pieces[group.rank :: group.world_size]
     lanes = math.ceil(settings.lanes / group.world_size)
-    nats = 0.0
+    nats, total = 0.0, 0
     started = time.perf_counter()
-    total = sum(piece.stop - piece.start for piece in own)
-    with console.progress("scoring", total) as bar:
+    with console.progress("scoring", sum(piece.stop - piece.start for piece in own)) as bar:
         for offset, losses in _losses(model, text, settings, own, lanes):
-            nats += float(losses.sum(dtype=np.float64))
+            counted = losses[text.counts(offset, len(losses))]
+            nats += float(counted.sum(dtype=np.float64))
+            total += len(counted)
             if record:
                 record(offset, losses)
             bar.advance(len(losses))
@@ -156,7 +158,8 @@ def score_share(
         for at in range(piece.start, piece.stop, COUNTED_AT_ONCE):
             ids = text.read(at, min(COUNTED_AT_ONCE, piece.stop - at) + 1)
             spelled += tokenizer.count_bytes(ids)
-            unknown += int(np.count_nonzero(ids[1:] == tokenizer.unknown))
+            scored_ids = ids[1:][text.counts(at + 1, len(ids) - 1)]
+            unknown += int(np.count_nonzero(scored_ids == tokenizer.unknown))
     no_bpb = text.no_bpb if tokenizer.content == "text" else None
     no_bpb = UNKNOWN_TOKENS if unknown else no_bpb
     size = spelled * text.byte_share
@@ -166,6 +169,8 @@ def score_share(
 
 def total_score(share: Score, group: Group) -> Score:
     shares = group.gather(share)
+    if not any(own.tokens for own in shares):
+        raise UserError("The text that was read holds only prompts. Raise eval.valid_tokens.")
     return _sum(shares, [1] * len(shares), max(own.seconds for own in shares))
 
 
@@ -245,14 +250,34 @@ def _losses(
         stream = open_stream(model, settings, len(batch))
         longest = max(piece.stop - piece.warm_up for piece in batch)
         _, step = batching(model, settings, len(batch))
+        sinks = [_sinks_for(piece, text, model.config.sink_len, settings) for piece in batch]
         for done in range(0, longest, step):
             length = min(step, longest - done)
             offsets = [piece.warm_up + done for piece in batch]
             ids = torch.from_numpy(np.stack([text.read(at, length + 1) for at in offsets]))
+            for row, own in zip(ids, sinks, strict=True):
+                due = own[done : done + length]
+                row[: len(due)] = torch.from_numpy(due)
             starts = None
             if settings.within_documents:
                 starts = torch.from_numpy(np.stack([text.starts(at, length) for at in offsets]))
             losses = stream.score(ids[:, :-1], ids[:, 1:], starts).cpu().numpy()
-            for piece, at, row in zip(batch, offsets, losses, strict=True):
+            for piece, at, run in zip(batch, offsets, losses, strict=True):
                 skip = max(piece.start - at, 0)
-                yield at + skip + 1, row[skip : max(piece.stop - at, 0)]
+                yield at + skip + 1, run[skip : max(piece.stop - at, 0)]
+
+
+def _sinks_for(piece: _Piece, text: Tokens, sink_len: int, settings: EvalConfig) -> np.ndarray:
+    """The tokens that replace the first that a piece reads, so that it has its text's own sinks.
+
+    Those places are too far before the scored tokens to affect them in any other way:
+
+        text    a b c d e f g h i j k l
+        piece           a b g h i j k l        with 2 sinks; it scores k and l
+    """
+    has_memory = settings.mem_len or settings.cmem_len
+    count = min(sink_len, piece.start - piece.warm_up) if has_memory else 0
+    if not (count and settings.within_documents):
+        return text.read(0, count)
+    in_document = np.append(text.starts(piece.warm_up + 1, count - 1), True).argmax() + 1
+    return text.read(text.start_of_document(piece.warm_up), int(in_document))

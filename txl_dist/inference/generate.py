@@ -5,11 +5,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from txl_dist.config import EvalConfig
+from txl_dist.data.corpus import ArrayTokens, Tokens
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.errors import RunError, UserError
 from txl_dist.inference.capacity import check_fits
@@ -71,11 +73,15 @@ def generate(
     return generate_each(model, settings, [prompt] * samples, tokens, sampling)
 
 
-def first_that_matters(model: TransformerXL, settings: EvalConfig, length: int) -> int:
-    """Where a prompt of this length is read from. Whole segments before it are out of reach."""
-    tgt_len, _ = settings.lengths
-    last_segment = (length - 1) // tgt_len * tgt_len
-    return max(last_segment - receptive_field(model.config, model.compress, settings), 0)
+def part_that_matters(model: TransformerXL, settings: EvalConfig, prompt: Tokens) -> list[int]:
+    """A prompt without the whole segments that are out of reach, but with its attention sinks."""
+    tgt_len, mem_len = settings.lengths
+    last_segment = (len(prompt) - 1) // tgt_len * tgt_len
+    first = max(last_segment - receptive_field(model.config, model.compress, settings), 0)
+    ids = prompt.read(first, len(prompt) - first)
+    if first and (mem_len or settings.cmem_len):
+        ids[: model.config.sink_len] = prompt.read(0, model.config.sink_len)
+    return ids.tolist()
 
 
 @torch.inference_mode()
@@ -92,7 +98,8 @@ def generate_each(
     generator = torch.Generator(model.device)
     generator.seed() if sampling.seed is None else generator.manual_seed(sampling.seed)
 
-    rows = [torch.tensor(ids[first_that_matters(model, settings, len(ids)) :]) for ids in prompts]
+    texts = (ArrayTokens(np.asarray(ids)) for ids in prompts)
+    rows = [torch.tensor(part_that_matters(model, settings, text)) for text in texts]
     read = pad_sequence(rows, batch_first=True, padding_side="left")
     padding = [read.size(1) - len(row) for row in rows]
     stream = (

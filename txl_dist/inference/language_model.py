@@ -38,8 +38,8 @@ from txl_dist.inference.generate import (
     Detokenizer,
     Sampling,
     StopFilter,
-    first_that_matters,
     generate_each,
+    part_that_matters,
 )
 from txl_dist.inference.lines import LineScore, score_lines, split_lines
 from txl_dist.inference.streams import CHUNK
@@ -252,12 +252,12 @@ class LanguageModel:
     def prompt_ids(self, prompt: Input) -> list[int]:
         """The end of a prompt, from as far back as the model reaches."""
         text = (
-            ArrayTokens(self.tokenizer.encode(prompt))
+            ArrayTokens(self.tokenizer.with_opening(self.tokenizer.encode(prompt)))
             if isinstance(prompt, Text)
             else self.tokens(prompt)
         )
-        first = first_that_matters(self.model, self.config.resolved_eval(), len(text))
-        return text.read(first, len(text) - first).tolist() or self.tokenizer.line_start.tolist()
+        ids = part_that_matters(self.model, self.config.resolved_eval(), text)
+        return ids or self.tokenizer.line_start.tolist()
 
     def _copies(self, prompt: Input, samples: int) -> list[list[int]]:
         if not 1 <= samples <= MOST_SAMPLES:
@@ -384,7 +384,8 @@ def from_saved(
 
 def inference_attention(config: Config, group: Group) -> str:
     """The attention implementation for inference. Call it on all ranks."""
-    return choose_attention(inference_shape(config, group.device), group, config.model.attention)
+    requested = config.model.requested_attention
+    return choose_attention(inference_shape(config, group.device), group, requested)
 
 
 def inference_shape(config: Config, device: torch.device) -> AttentionShape:

@@ -14,6 +14,7 @@ import numpy as np
 from txl_dist import files
 from txl_dist.cluster.group import Group
 from txl_dist.data.corpus import Tokens
+from txl_dist.data.places import Places
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.errors import UserError
 from txl_dist.inference.evaluate import Recorder
@@ -60,12 +61,18 @@ def _scratch_beside(path: Path) -> Path:
 def _merge(scratch: Path, path: Path, text: Tokens, tokenizer: Tokenizer) -> None:
     parts = list(scratch.iterdir())
     label = cache(lambda token: json.dumps(tokenizer.label(token)))
+    places = Places(text)
     with (scratch / "merged").open("w") as out:
         for start in range(1, len(text), BLOCK):
             count = min(BLOCK, len(text) - start)
             each = [np.fromfile(part, np.float32, count, offset=4 * start) for part in parts]
-            pairs = zip(text.read(start, count).tolist(), np.sum(each, 0).tolist(), strict=True)
-            for token, nll in pairs:
+            documents, positions = places.of(start, count)
+            columns = (text.read(start, count), np.sum(each, 0), documents, positions)
+            scored = (column[text.counts(start, count)].tolist() for column in columns)
+            for token, nll, document, position in zip(*scored, strict=True):
                 number = f"{nll:.9g}" if math.isfinite(nll) else "null"
-                out.write(f'{{"token": {label(token)}, "id": {token}, "nll": {number}}}\n')
+                out.write(
+                    f'{{"token": {label(token)}, "id": {token}, "nll": {number}, '
+                    f'"document": {document}, "position": {position}}}\n'
+                )
     files.commit(scratch / "merged", path)

@@ -85,7 +85,7 @@ class AdaptiveEmbedding(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.clusters = config.cluster_ranges
-        self.d_model = config.d_model
+        self.scale = 1.0 if config.family else config.d_model**0.5
         self.order = TokenOrder()
         self.tables = nn.ModuleList(
             nn.Embedding.from_pretrained(torch.empty(len(cluster), width), freeze=False)
@@ -105,7 +105,7 @@ class AdaptiveEmbedding(nn.Module):
         """[B, T] to [B, T, d_model]."""
         tokens = self.order.rank(to_device(tokens, device))
         if len(self.clusters) == 1:
-            return self._embed(0, tokens) * self.d_model**0.5
+            return self._embed(0, tokens) * self.scale
         # Every cluster embeds every token, which costs little and keeps all shapes fixed.
         vectors = self._embed(0, tokens.clamp(max=len(self.clusters[0]) - 1))
         for i, tail in enumerate(self.clusters[1:], start=1):
@@ -113,7 +113,7 @@ class AdaptiveEmbedding(nn.Module):
             if i < len(self.clusters) - 1:  # in the last, an id beyond the vocabulary must fail
                 numbers = numbers.clamp(max=len(tail) - 1)
             vectors = self._embed(i, numbers).where(tokens[..., None] >= tail.start, vectors)
-        return vectors * self.d_model**0.5
+        return vectors * self.scale
 
     def _embed(self, cluster: int, ids: Tensor) -> Tensor:
         return self.projections[cluster](self.tables[cluster](ids))
@@ -131,10 +131,10 @@ def cross_entropy(logits: Tensor, more: Tensor | None, targets: Tensor) -> Tenso
 class _Table(nn.Module):
     """A cluster's output embeddings. It returns losses, so that ZeRO 3 gathers it once a pass."""
 
-    def __init__(self, width: int, size: int) -> None:
+    def __init__(self, width: int, size: int, has_bias: bool) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(size, width))
-        self.bias = nn.Parameter(torch.empty(size))
+        self.bias = nn.Parameter(torch.empty(size)) if has_bias else None
         self.cross_entropy = cross_entropy  # an attribute, so that it can be compiled
 
     def forward(
@@ -144,13 +144,15 @@ class _Table(nn.Module):
         if targets is None:
             return _joined(linear(h, self.weight, self.bias), more)
         weight: Tensor = self.weight
-        bias: Tensor = self.bias
+        bias: Tensor | None = self.bias
+        size = len(weight)
         if needs_alignment(h):  # a logit of minus infinity changes no loss, and has no gradient
-            h, weight, bias = padded(h), padded(weight, rows=True), padded(bias, value=-torch.inf)
+            h, weight = padded(h), padded(weight, rows=True)
+            bias = padded(weight.new_zeros(size) if bias is None else bias, value=-torch.inf)
             if more is not None:
                 more = padded(more, value=-torch.inf)
-                if added := len(bias) - len(self.bias):  # `more` now begins that much later
-                    targets = targets + added * (targets >= len(self.bias))
+                if added := len(bias) - size:  # `more` now begins that much later
+                    targets = targets + added * (targets >= size)
 
         def losses(h: Tensor, more: Tensor | None, targets: Tensor) -> Tensor:
             return self.cross_entropy(linear(h, weight, bias), more, targets)
@@ -179,7 +181,7 @@ class AdaptiveSoftmax(nn.Module):
         widths = config.cluster_widths
         tails = len(config.cutoffs)
         self.tables = nn.ModuleList(
-            _Table(width, len(cluster))
+            _Table(width, len(cluster), has_bias=not config.family)
             for cluster, width in zip(self.clusters, widths, strict=True)
         )
         self.projections = nn.ModuleList(

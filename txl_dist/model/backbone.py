@@ -12,8 +12,9 @@ from txl_dist.model.compression import Compressor
 from txl_dist.model.gate import GruGate
 from txl_dist.model.layer import Layers, attention_biases
 from txl_dist.model.memory import Memory
-from txl_dist.model.ops import LayerNorm, Linear
+from txl_dist.model.ops import LayerNorm, Linear, RMSNorm, make_norm
 from txl_dist.model.positions import make_layer, relative_positions
+from txl_dist.model.sinks import Sinks
 
 
 class Backbone(nn.Module):
@@ -44,7 +45,9 @@ class Backbone(nn.Module):
         like = next(self.parameters())
         shape = (lanes, cmem_len + mem_len, self.config.d_model)
         rows = tuple(like.new_zeros(shape) for _ in self.layers)
-        return Memory(rows, like.new_zeros(lanes, dtype=torch.long), cmem_len)
+        has_sinks = self.config.sink_len and cmem_len + mem_len
+        sinks = Sinks.empty(lanes, self.config.sink_len, like.device) if has_sinks else None
+        return Memory(rows, like.new_zeros(lanes, dtype=torch.long), cmem_len, sinks)
 
     def position_table(self, count: int, clamp_len: int | None = None) -> Tensor:
         """[count, d_model] in fp32: the sinusoids of the distances `count - 1` down to 0."""
@@ -60,7 +63,7 @@ class Backbone(nn.Module):
         shares_biases = layers[0].has_relative_positions and not config.untie_r
         self.u_and_v = attention_biases(config) if shares_biases else None
         self.layers: Any = Layers(layers, config.activation_checkpointing)
-        self.final_norm = LayerNorm(config.d_model) if config.final_norm else nn.Identity()
+        self.final_norm = make_norm(config) if config.final_norm else nn.Identity()
 
     def _add_compressors(self) -> None:
         layers = range(self.config.n_layer if self.compress.cmem_len else 0)
@@ -96,7 +99,7 @@ class Backbone(nn.Module):
         if not (self.config.layer and name.startswith("layers.")) or name.endswith(".u_and_v"):
             return False
         return not isinstance(
-            self.get_submodule(name.rpartition(".")[0]), Linear | LayerNorm | GruGate
+            self.get_submodule(name.rpartition(".")[0]), Linear | LayerNorm | RMSNorm | GruGate
         )
 
     @torch.no_grad()

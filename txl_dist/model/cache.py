@@ -11,8 +11,12 @@ class KeyValueCache:
     New rows go at the end. When they would not fit, those in view first move to the front.
     """
 
-    def __init__(self, r: Tensor, rows: Tensor, free: int) -> None:
-        """It starts with `rows` [2, B, H, n, D] in view, and has room for `free` more."""
+    def __init__(self, r: Tensor, rows: Tensor, free: int, is_rotated: bool = False) -> None:
+        """It starts with `rows` [2, B, H, n, D] in view, and has room for `free` more.
+
+        If `is_rotated`, its keys have their rotary positions, and `r` has each place's rotation.
+        """
+        self.is_rotated = is_rotated
         _, lanes, heads, self.end, width = rows.shape
         self.start = 0
         self.r = r  # [H, P, D]

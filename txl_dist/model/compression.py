@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from txl_dist.attention.sdpa import grouped_attention
 from txl_dist.config import CompressConfig
 from txl_dist.model.layer import Layer
 from txl_dist.model.memory import Memory
@@ -61,7 +62,7 @@ class Compressor(nn.Module):
         def by_content(memory: Tensor, visible: Tensor) -> Tensor:
             k, v = layer.project_rows(memory, frozen=True)
             visible = visible | ~visible[:, -1:]  # a softmax over nothing would be NaN
-            return F.scaled_dot_product_attention(q, k, v, visible[:, None, None]).float()
+            return grouped_attention(q, k, v, visible[:, None, None]).float()
 
         difference = by_content(compressed, real[:, :: self.config.rate]) - by_content(rows, real)
         return (difference.square().mean((1, 2, 3)) * real[:, -1]).mean()

@@ -38,10 +38,9 @@ def training_flops_per_token(config: Config) -> float:
     tgt_len = config.train.tgt_len
     remembered = config.train.mem_len + config.compress.cmem_len
     d_model = model.d_model
-    d_heads = model.n_head * model.d_head
     segment_rows = 3 * _linear(model)
-    memory_rows = 2 * (2 * d_model * d_heads) * remembered / tgt_len
-    attention = 3 * 3 * d_heads * (remembered + (tgt_len + 1) / 2)
+    memory_rows = 2 * (2 * d_model * model.kv_heads * model.d_head) * remembered / tgt_len
+    attention = 3 * _attention(model) * (remembered + (tgt_len + 1) / 2)
     return 2 * (model.n_layer * (segment_rows + memory_rows + attention) + 3 * _head(model))
 
 
@@ -49,15 +48,21 @@ def inference_flops_per_token(config: Config) -> float:
     """The FLOPs of scoring a token under the `eval` settings, with keys and values cached."""
     model = config.model
     settings = config.resolved_eval()
-    d_heads = model.n_head * model.d_head
-    attention = 3 * d_heads * (settings.lengths[1] + (settings.cmem_len or 0))
+    attention = _attention(model) * (settings.lengths[1] + (settings.cmem_len or 0))
     return 2 * (model.n_layer * (_linear(model) + attention) + _head(model))
 
 
 def _linear(model: ModelConfig) -> int:
     """The multiplications for a token in a layer's projections and feed-forward."""
     gates = 0 if model.gating == "none" else 12 * model.d_model
-    return model.d_model * (4 * model.n_head * model.d_head + 2 * model.d_inner + gates)
+    heads = 2 * (model.n_head + model.kv_heads) * model.d_head
+    feed_forward = (3 if model.activation == "swiglu" else 2) * model.d_inner
+    return model.d_model * (heads + feed_forward + gates)
+
+
+def _attention(model: ModelConfig) -> int:
+    """The multiplications for a query and a key: by content, by position, and for the value."""
+    return (2 if model.positions == "rotary" else 3) * model.n_head * model.d_head
 
 
 def _head(model: ModelConfig) -> int:

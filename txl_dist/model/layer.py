@@ -14,7 +14,7 @@ from txl_dist.attention.sdpa import attention_by_distance
 from txl_dist.config import ModelConfig
 from txl_dist.model.cache import KeyValueCache
 from txl_dist.model.gate import GruGate
-from txl_dist.model.ops import Dropout, LayerNorm, Linear
+from txl_dist.model.ops import Dropout, Linear, RMSNorm, make_norm, squared_relu
 from txl_dist.model.regularisers import SITES_IN_A_LAYER
 
 T = TypeVar("T")
@@ -68,15 +68,18 @@ class Layer(nn.Module):
         self.config = config
         d_model = config.d_model
         d_heads = config.n_head * config.d_head
-        self.query = Linear(d_model, d_heads, bias=False)
-        self.key_value = Linear(d_model, 2 * d_heads, bias=False)
+        has_biases = config.family == "qwen2"
+        self.query = Linear(d_model, d_heads, has_biases)
+        self.key_value = Linear(d_model, 2 * config.kv_heads * config.d_head, has_biases)
+        self.query_norm, self.key_norm = _head_norm(config), _head_norm(config)
         if self.has_relative_positions:
             self.position = Linear(d_model, d_heads, bias=False)
         self.output = Linear(d_heads, d_model, bias=False)
-        self.attention_norm = LayerNorm(d_model)
-        self.expand = Linear(d_model, config.d_inner)
-        self.contract = Linear(config.d_inner, d_model)
-        self.feed_forward_norm = LayerNorm(d_model)
+        self.attention_norm = make_norm(config)
+        is_glu = config.activation == "swiglu"
+        self.expand = Linear(d_model, (1 + is_glu) * config.d_inner, bias=not is_glu)
+        self.contract = Linear(config.d_inner, d_model, bias=not is_glu)
+        self.feed_forward_norm = make_norm(config)
         gated = config.gating == "gru"
         self.gates = nn.ModuleList(GruGate(d_model) for _ in range(2)) if gated else None
         self.u_and_v = attention_biases(config) if config.untie_r else None
@@ -107,25 +110,25 @@ class Layer(nn.Module):
 
     def feed_forward(self, h: Tensor, seeds: Tensor | None) -> Tensor:
         """[B, T, d_model] to the same. Pass `seeds` to `self.dropout`, which may be used once."""
+        if self.config.activation == "swiglu":
+            gate, value = self.expand(h).chunk(2, dim=-1)
+            return self.contract(self.dropout(F.silu(gate) * value, seeds))
         if self.config.activation == "squared_relu":
-            active = self.expand(h).relu()
-            return self.contract(self.dropout(active * active, seeds))
+            return self.contract(self.dropout(squared_relu(self.expand(h)), seeds))
         # Dropout commutes with ReLU. In this order one kept tensor serves two backward steps.
         return self.contract(self.dropout(self.expand(h), seeds).relu())
 
     def project_queries(self, h: Tensor, **frozen: bool) -> Tensor:
         """[B, T, d_model] to [B, H, T, D]. With `frozen=True`, no gradient reaches the weights."""
         q = self._split_heads(self.query(self._pre_norm(h, **frozen), **frozen))
-        return _unit_rms(q) if self.config.qk_norm else q
+        return self.query_norm(q, **frozen) if self.query_norm else q
 
     def project_rows(self, rows: Tensor, **frozen: bool) -> Tensor:
         """[B, n, d_model] to keys and values, [2, B, H, n, D].
 
         Inference projects each row once, so the result must not depend on its place among `rows`.
         """
-        both = self.key_value(self._pre_norm(rows, **frozen), **frozen)
-        both = self._split_heads(both.unflatten(-1, (2, -1)).movedim(2, 0))
-        return torch.stack([_unit_rms(both[0]), both[1]]) if self.config.qk_norm else both
+        return self._for_each_head(self._keys_and_values(rows, **frozen))
 
     def project_positions(self, positions: Tensor) -> Tensor:
         """[P, d_model] to [H, P, D]: the paper's r."""
@@ -168,29 +171,45 @@ class Layer(nn.Module):
             return Operands(q, k, v, r, u, v_bias, context.first_key), remembered
 
         k, v = joined(remembered, k, v)
-        query_at, key_at = _row_positions(q.size(2), k.size(2), context)
+        query_at, key_at = row_positions(q.size(2), k.size(2), context)
         q, k = self.rotate(q, query_at).to(v.dtype), self.rotate(k, key_at).to(v.dtype)
         zeros = q.new_zeros(q.size(1), q.size(3))
         return Operands(q, k, v, r.to(q.dtype), zeros, zeros, context.first_key), None
+
+    def _keys_and_values(self, rows: Tensor, **frozen: bool) -> Tensor:
+        """[2, B, n_kv_head, n, D]."""
+        both = self.key_value(self._pre_norm(rows, **frozen), **frozen)
+        both = self._split_heads(both.unflatten(-1, (2, -1)).movedim(2, 0))
+        return torch.stack([self.key_norm(both[0], **frozen), both[1]]) if self.key_norm else both
+
+    def _for_each_head(self, shared: Tensor) -> Tensor:
+        group = self.config.n_head // self.config.kv_heads
+        return shared.repeat_interleave(group, dim=-3) if group > 1 else shared
 
     def _pre_norm(self, x: Tensor, **frozen: bool) -> Tensor:
         return self.attention_norm(x, **frozen) if self.config.normalises_first else x
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.config.n_head, self.config.d_head)).transpose(-2, -3)
+        return x.unflatten(-1, (-1, self.config.d_head)).transpose(-2, -3)
 
     def _merge_heads(self, heads: Tensor) -> Tensor:
         return heads.transpose(1, 2).flatten(2)
 
 
-def _row_positions(queries: int, keys: int, context: Context) -> tuple[Tensor, Tensor]:
+def row_positions(queries: int, keys: int, context: Context) -> tuple[Tensor, Tensor]:
     """The positions of the queries and of the keys, of which the newest is at `keys - 1`."""
     in_order = torch.arange(keys, device=context.first_key.device)[None]
     key_at = in_order if context.distances is None else keys - 1 - context.distances[:, -1]
     return in_order[:, -queries:], key_at
 
 
-def _unit_rms(heads: Tensor) -> Tensor:
+def _head_norm(config: ModelConfig) -> Callable[..., Tensor] | None:
+    if config.family == "qwen3":
+        return RMSNorm(config.d_head, config.norm_eps)
+    return _unit_rms if config.qk_norm else None
+
+
+def _unit_rms(heads: Tensor, frozen: bool = False) -> Tensor:
     return F.rms_norm(heads, heads.shape[-1:], eps=1e-6).to(heads.dtype)  # autocast may widen it
 
 

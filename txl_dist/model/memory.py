@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from txl_dist.model.sinks import Sinks
+
 
 class Memory(NamedTuple):
     """The recurrent state: each layer's last inputs. It goes into the model and comes out.
@@ -28,6 +30,7 @@ class Memory(NamedTuple):
     rows: tuple[Tensor, ...]  # for each layer, [B, cmem_len + mem_len, d_model]
     filled: Tensor  # [B], integers
     cmem_len: int = 0
+    sinks: Sinks | None = None  # with `model.sink_len`
 
     @property
     def capacity(self) -> int:
@@ -49,6 +52,30 @@ class Memory(NamedTuple):
         if same_length and self.capacity == 0:
             raise ValueError("same_length needs a memory of at least one row")
         return first.maximum(query + 1) if same_length else first
+
+    def sinks_out_of_memory(self) -> Tensor:
+        """[B]: how many of the text's first tokens are no longer among the uncompressed rows."""
+        assert self.sinks is not None
+        left = self.sinks.age - self.filled.clamp(max=self.mem_len)
+        return left.clamp(0, self.sinks.tokens.size(1))
+
+    def with_sinks(self, sink_rows: Sequence[Tensor]) -> "Memory":
+        """What a segment sees: those tokens' rows go just before the oldest row that is filled.
+
+        With sinks a b, and dots for rows that are not filled:
+
+            . . g h i    becomes    . . a b g h i
+        """
+        sink_len = sink_rows[0].size(1)
+        count = self.sinks_out_of_memory()
+        places = torch.arange(sink_len + self.capacity, device=count.device)
+        from_oldest = places - (len(places) - self.filled[:, None])
+        index = places.where(from_oldest >= 0, (from_oldest + count[:, None]).clamp(min=0))
+        rows = tuple(
+            torch.cat([first.to(rest.dtype), rest], 1).take_along_dim(index[..., None], 1)
+            for first, rest in zip(sink_rows, self.rows, strict=True)
+        )
+        return Memory(rows, self.filled + count)
 
     def in_view(self, length: int, starts: Tensor | None) -> Tensor:
         """[B]: how many rows of `[memory, segment]` are real and in the newest document."""
@@ -75,7 +102,7 @@ class Memory(NamedTuple):
             fresh = (in_view - filled).clamp(max=length) // (length // compressed[0].size(1))
             older = (in_view - filled - length).clamp(min=0)
             filled = filled + (fresh + older).clamp(max=self.cmem_len)
-        return Memory(tuple(rows), filled, self.cmem_len)
+        return Memory(tuple(rows), filled, self.cmem_len, self.sinks)
 
     def resized(self, mem_len: int, cmem_len: int = 0) -> "Memory":
         def fitted(part: Tensor, length: int) -> Tensor:
@@ -86,16 +113,19 @@ class Memory(NamedTuple):
         filled = self.filled.clamp(max=min(mem_len, self.mem_len))
         if mem_len <= self.mem_len:  # otherwise unfilled rows now lie between
             filled = filled + (self.filled - self.mem_len).clamp(0, cmem_len)
-        return Memory(rows, filled, cmem_len)
+        return Memory(rows, filled, cmem_len, self.sinks)
 
     def select(self, rows: Tensor | Sequence[int] | slice) -> "Memory":
         """The memory of some lanes, as for a minibatch. `rows` is any index of the lane axis."""
         index: Any = rows if isinstance(rows, slice) else torch.as_tensor(rows)
-        return Memory(tuple(layer[index] for layer in self.rows), self.filled[index], self.cmem_len)
+        chosen = tuple(layer[index] for layer in self.rows)
+        sinks = self.sinks and Sinks(*(part[index] for part in self.sinks))
+        return Memory(chosen, self.filled[index], self.cmem_len, sinks)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> "Memory":
         rows = tuple(layer.to(device, dtype) for layer in self.rows)
-        return self._replace(rows=rows, filled=self.filled.to(device))
+        sinks = self.sinks and Sinks(*(part.to(device) for part in self.sinks))
+        return self._replace(rows=rows, filled=self.filled.to(device), sinks=sinks)
 
 
 def _newest(old: Tensor, new: Tensor) -> Tensor:

@@ -146,6 +146,8 @@ class MemoryTransformer(Backbone):
         config, compress = self.config, self.compress
         if config.has_absolute_positions:
             raise UserError(f"positions={config.positions} needs fixed segments. Use relative.")
+        if config.sink_len:
+            raise UserError("sink_len keeps tokens, so it is only for the language model.")
         if compress.cmem_len and not self.layers[0].has_relative_positions:
             raise UserError(
                 "Compressive memory needs positions=relative, in a layer that has them."

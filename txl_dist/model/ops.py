@@ -1,5 +1,6 @@
-"""Linear, LayerNorm and Dropout with faster paths on a CPU; precision and device helpers."""
+"""Linear, norms and Dropout with faster paths on a CPU; precision and device helpers."""
 
+import math
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from txl_dist.attention.dropout import GeneratorMasks, lane_mask
+from txl_dist.config import ModelConfig
 from txl_dist.errors import UserError
 
 # Below this many multiplications, oneDNN's set-up costs more than it saves.
 ONEDNN_FROM = 1 << 24
+FEW_ROWS = 8
+LARGE_WEIGHT = 1 << 17  # elements
 
 
 def to_device(ids: Tensor, device: torch.device) -> Tensor:
@@ -27,15 +31,26 @@ def _eager_on_cpu(x: Tensor) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if (
-        _eager_on_cpu(x)
-        and x.dtype == weight.dtype == torch.float32
-        and x.numel() * weight.size(0) >= ONEDNN_FROM
-        and not torch.is_autocast_enabled("cpu")
-        and onednn_is_faster()
-    ):
-        return OneDnnLinear.apply(x, weight, bias)
+    is_fp32 = x.dtype == weight.dtype == torch.float32
+    if _eager_on_cpu(x) and is_fp32 and is_amd() and not torch.is_autocast_enabled("cpu"):
+        is_decoding = 0 < x.numel() <= FEW_ROWS * x.size(-1) and not torch.is_grad_enabled()
+        if is_decoding and weight.numel() >= LARGE_WEIGHT:
+            return linear_of_few_rows(x, weight, bias)
+        if x.numel() * weight.size(0) >= ONEDNN_FROM and onednn_is_faster():
+            return OneDnnLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
+
+
+def linear_of_few_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` at the speed of memory. On AMD, MKL reads the weight with one thread, or twice."""
+    rows = x.reshape(-1, x.size(-1))
+    if len(rows) == 1:
+        parts = weight.unflatten(0, (math.gcd(torch.get_num_threads(), len(weight)), -1))
+        product = torch.bmm(rows.expand(len(parts), -1, -1), parts.mT)
+    else:
+        product = (weight @ rows.T).T.contiguous()
+    product = product.view(*x.shape[:-1], -1)
+    return product if bias is None else product.add_(bias)
 
 
 class Linear(nn.Linear):
@@ -55,6 +70,19 @@ class LayerNorm(nn.LayerNorm):
         return F.layer_norm(x, self.normalized_shape, *_parameters(self, frozen), self.eps)
 
 
+class RMSNorm(nn.RMSNorm):
+    """An `nn.RMSNorm` that also takes `frozen`."""
+
+    def forward(self, x: Tensor, frozen: bool = False) -> Tensor:
+        weight = self.weight.detach() if frozen else self.weight
+        normalised = F.rms_norm(x, self.normalized_shape, weight.to(x.dtype), self.eps)
+        return normalised.to(x.dtype)  # autocast may widen it
+
+
+def make_norm(config: ModelConfig) -> LayerNorm | RMSNorm:
+    return (RMSNorm if config.norm == "rms" else LayerNorm)(config.d_model, config.norm_eps)
+
+
 def _parameters(module: Linear | LayerNorm, frozen: bool) -> tuple[Tensor, Tensor | None]:
     """The weight and bias; if `frozen`, detached for this call only."""
     weight = module.weight
@@ -63,18 +91,17 @@ def _parameters(module: Linear | LayerNorm, frozen: bool) -> tuple[Tensor, Tenso
 
 
 @cache
-def onednn_is_faster() -> bool:
-    """MKL, torch's default, leaves AVX-512 unused on AMD processors; oneDNN does not.
-
-    This is decided by the hardware and not by a timing, so that a restart decides the same.
-    """
+def is_amd() -> bool:
+    """The faster paths go by the hardware and not by a timing, so that a restart takes the same."""
     cpu_info = Path("/proc/cpuinfo")
-    return (
-        torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and cpu_info.exists()
-        and "AuthenticAMD" in cpu_info.read_text()
-    )
+    return cpu_info.exists() and "AuthenticAMD" in cpu_info.read_text()
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """MKL, torch's default, leaves AVX-512 unused on AMD processors; oneDNN does not."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return torch.backends.mkldnn.is_available() and has_avx512 and is_amd()
 
 
 def _times_transposed(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -103,6 +130,28 @@ class OneDnnLinear(torch.autograd.Function):
             product(d_rows.T, rows.T) if needs_weight else None,
             d_rows.sum(0) if needs_bias else None,
         )
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    if _eager_on_cpu(x) and x.requires_grad:
+        return _SquaredRelu.apply(x)
+    active = x.relu()
+    return active * active
+
+
+class _SquaredRelu(torch.autograd.Function):
+    """The same numbers, with two passes over the gradient in place of four."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        active = x.relu()
+        ctx.save_for_backward(active)
+        return active * active
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor) -> Tensor:
+        (active,) = ctx.saved_tensors
+        return (d_out * active).mul_(2)
 
 
 def seeded_dropout(x: Tensor, seeds: Tensor, rate: float, variational: bool) -> Tensor:

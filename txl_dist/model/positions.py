@@ -9,6 +9,7 @@ from txl_dist.attention.plain import KeysAndValues
 from txl_dist.config import ModelConfig, plugins
 from txl_dist.errors import UserError
 from txl_dist.model.layer import Context, Layer
+from txl_dist.model.rotary import RotaryLayer
 
 
 def relative_positions(
@@ -27,7 +28,7 @@ def relative_positions(
 
 
 def make_layer(config: ModelConfig, index: int) -> Layer:
-    kinds = {"relative": Layer, "shaw": ShawLayer}
+    kinds = {"relative": Layer, "rotary": RotaryLayer, "shaw": ShawLayer}
     layer = (
         _users_layer(config) if config.layer else kinds.get(config.positions, AbsoluteLayer)(config)
     )

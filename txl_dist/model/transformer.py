@@ -151,16 +151,13 @@ class TransformerXL(Backbone):
         h = self.embedding(tokens, device)
         if self.training:
             h = self.input_dropout(drop_words(h, tokens, config, seeds.words), seeds.input)
-        table = self.position_table(memory.capacity + length, clamp_len)
+        view = memory.with_sinks(self.sink_rows(memory, seeds)) if memory.sinks else memory
+        table = self.position_table(view.capacity + length, clamp_len)
         positions = self.position_dropout(table.to(h.dtype)[None], seeds.positions)[0]
         starts = None if starts is None else to_device(starts, device)
-        first_key = memory.first_keys(length, same_length, starts)
+        first_key = view.first_keys(length, same_length, starts)
 
-        by_layer = [None] * len(memory.rows) if seeds.layers is None else seeds.layers.unbind()
-        contexts = [
-            Context(first_key, self.u_and_v, rows, positions, own_seeds)
-            for rows, own_seeds in zip(memory.rows, by_layer, strict=True)
-        ]
+        contexts = self._contexts(first_key, view.rows, positions, seeds)
         outputs = self.layers(h, contexts)
         layer_inputs = [h, *outputs[:-1]]
         if outputs[-1].requires_grad and not torch.compiler.is_compiling():
@@ -169,7 +166,20 @@ class TransformerXL(Backbone):
         usage = []
         if memory.cmem_len and self.compress.function == "most_used":
             usage = list(map(attention_received, self.layers, layer_inputs, contexts))
-        return self.final_norm(outputs[-1]), *self.remember(layer_inputs, memory, starts, usage)
+        memory, losses = self.remember(tokens, layer_inputs, memory, starts, usage)
+        return self.final_norm(outputs[-1]), memory, losses
+
+    @torch.no_grad()
+    def sink_rows(self, memory: Memory, seeds: DropoutSeeds | None = None) -> list[Tensor]:
+        """Each layer's inputs [B, sink_len, d_model] for the first tokens that `memory` keeps."""
+        assert memory.sinks is not None
+        tokens = memory.sinks.tokens
+        h = self.embedding(tokens, tokens.device)
+        nothing = [h[:, :0]] * len(memory.rows)
+        contexts = self._contexts(torch.zeros_like(tokens), nothing, None, seeds or DropoutSeeds())
+        outputs = self.layers(h, contexts)
+        torch.clear_autocast_cache()  # its copies of the weights would pass no gradient
+        return [h, *outputs[:-1]]
 
     def forward_cached(
         self,
@@ -186,18 +196,36 @@ class TransformerXL(Backbone):
 
     def remember(
         self,
+        tokens: Tensor,
         layer_inputs: Sequence[Tensor],
         memory: Memory,
         starts: Tensor | None,
         usage: Sequence[Tensor],
     ) -> tuple[Memory, dict[str, Tensor]]:
         """The memory after a segment, and the loss of compressing what left it."""
+        if memory.sinks:
+            sinks = memory.sinks.after(to_device(tokens, memory.filled.device), starts)
+            memory = memory._replace(sinks=sinks)
         if not memory.cmem_len:
             return memory.after(layer_inputs, starts), {}
+        usage = [own[:, -memory.capacity - tokens.size(1) :] for own in usage]  # without sinks
         compressed, loss = compress_evicted(
             self.compressors, self.layers, layer_inputs, memory, starts, usage
         )
         return memory.after(layer_inputs, starts, compressed), loss
+
+    def _contexts(
+        self,
+        first_key: Tensor,
+        memories: Sequence[Tensor],
+        positions: Tensor | None,
+        seeds: DropoutSeeds,
+    ) -> list[Context]:
+        by_layer = [None] * len(memories) if seeds.layers is None else seeds.layers.unbind()
+        return [
+            Context(first_key, self.u_and_v, rows, positions, own_seeds)
+            for rows, own_seeds in zip(memories, by_layer, strict=True)
+        ]
 
     def _record_lengths(self, tgt_len: int, mem_len: int) -> None:
         """Called in the backward pass. A last segment may be short, so the longest counts."""

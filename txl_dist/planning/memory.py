@@ -110,8 +110,8 @@ def estimate(config: Config, place: Placement, micro_batch_size: int) -> Footpri
 
 
 def _attention(config: Config, place: Placement) -> str:
-    if config.model.attention != "auto":
-        return config.model.attention
+    if (requested := config.model.requested_attention) != "auto":
+        return requested
     device_type = "cuda" if place.on_gpu else "cpu"
     return usual_attention(device_type, DTYPES[place.precision], head_width(config.model))
 
@@ -137,10 +137,13 @@ def _activations(config: Config, place: Placement, lanes: int, compute: int, sto
     name = _attention(config, place)
     tiled = name == "tiled"
     kept, passing = _bytes_for_a_score(name, T, K, model.dropatt > 0, compute, stored)
+    if model.positions == "rotary" and name == "sdpa" and not model.dropatt:
+        kept, passing = compute / model.n_head, 0  # the heads' one mask
     scores = model.n_head * T * K
     attention = (4 if tiled else compute) * (3 * T + 2 * K) * d_heads + kept * scores
     rows = T * (4 * stored * model.d_model + compute * model.d_inner)
-    rows += T * compute * model.d_inner * (model.activation == "squared_relu")
+    further = {"relu": 0, "squared_relu": 1, "swiglu": 3}[model.activation]
+    rows += T * compute * model.d_inner * further
     rows += T * compute * 14 * model.d_model * (model.gating != "none")
     masks = T * (2 * model.d_model + model.d_inner) if model.dropout else 0
     layer = attention + rows + masks

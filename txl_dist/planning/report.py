@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, replace
 from typing import Any
 
-from txl_dist.config import Config, override
+from txl_dist.config import Config, build_config
 from txl_dist.data.lanes import even_passes, lanes_of_rank
 from txl_dist.errors import UserError
 from txl_dist.model.counts import count_parameters, training_flops_per_token
@@ -67,6 +67,7 @@ def plan(
         "valid_gpu_counts": valid,
         "lanes_per_gpu": lanes,
         "tokens_per_gpu": lanes * train.tgt_len,
+        "steps": train.steps,
         "total_tokens": tokens,
         "total_flops": tokens * training_flops_per_token(config),
         "precision": place.precision,
@@ -103,7 +104,7 @@ def _replicated(config: Config, place: Placement) -> Config | None:
     if replica_count(config, place.nodes) >= place.nodes or place.world_size % place.nodes:
         return None
     try:
-        return override(config, ["train.replicas=nodes"])
+        return build_config(config.flat() | {"train.replicas": "nodes"})
     except UserError:  # another of its settings rules them out
         return None
 

@@ -17,7 +17,7 @@ from txl_dist.data.corpus import Corpus, Split
 from txl_dist.data.lanes import Lanes, derive_seed
 from txl_dist.data.mixture import parts_of
 from txl_dist.errors import UserError, as_run_error
-from txl_dist.train.task import Batch
+from txl_dist.train.task import TARGET_WEIGHTS, Batch
 
 State = Mapping[str, Any]
 
@@ -55,7 +55,8 @@ class Loader(ABC):
 class LaneLoader(Loader):
     """The default `Loader`: each lane continues its own stream of its corpus's training split.
 
-    Its batches hold `tokens`, `targets` and, with `train.within_documents`, `starts`.
+    Its batches hold `tokens`, `targets` and, with `train.within_documents`, `starts`. With prompts
+    in the corpus they also hold `target_weights`: 0 in a prompt, and 1 on average.
 
     Example:
         >>> class Reversed(LaneLoader):
@@ -84,6 +85,7 @@ class LaneLoader(Loader):
             self._own += [
                 (text, positions, i) for i, lane in enumerate(part.lanes) if lane in lanes
             ]
+        self._has_prompts = any(part.corpus.split("train").has_prompts for part in parts)
         self._announced = False
 
     def batch(self, step: int) -> Batch:
@@ -98,6 +100,9 @@ class LaneLoader(Loader):
         if self.config.train.within_documents:
             starts = np.stack([text.starts(at, length) for text, at in places])
             batch["starts"] = torch.from_numpy(starts)
+        if self._has_prompts:
+            weights = [text.counts(at + 1, length) / text.counted_share for text, at in places]
+            batch[TARGET_WEIGHTS] = torch.from_numpy(np.stack(weights)).float()
         return batch
 
     def state(self, step: int) -> State:

@@ -21,6 +21,7 @@ from txl_dist.inference.capacity import check_fits
 from txl_dist.inference.language_model import inference_attention
 from txl_dist.model.counts import count_parameters
 from txl_dist.model.ops import DTYPES, resolve_precision
+from txl_dist.planning.budget import in_words, passes_over
 from txl_dist.planning.memory import (
     Placement,
     check_possible,
@@ -116,10 +117,12 @@ def _summary(run: ResolvedRun, placed: PlacedRun, world_size: int) -> Iterator[s
     config, engine = run.config, placed.engine
     lanes = config.train.batch_size
     yield f"Model: {count_parameters(config):,} parameters"
-    for name, corpus, own in parts_of(run.corpus, lanes):
+    for part in parts_of(run.corpus, lanes):
+        name, corpus, own = part
         share = f", {len(own)} lane(s), {len(own) / lanes:.1%} of the batch" if name else ""
         tokens = f"{len(corpus.split('train')):,} {corpus.tokenizer.kind} tokens"
         yield f"Data:  {tokens} in {corpus.location}{share}"
+        yield f"       The run makes {in_words(passes_over(part, config))} over them"
     is_even = world_size * engine.micro_batches * engine.micro_batch_size == lanes
     yield (
         f"Batch: {lanes} lanes of {config.train.tgt_len} tokens = "
@@ -216,7 +219,7 @@ def training_attention(
     config: Config, group: Group, precision: str, lanes: int, previous: str | None = None
 ) -> str:
     """The attention implementation for training. Call it on all ranks."""
-    requested = config.model.attention
+    requested = config.model.requested_attention
     if requested == "auto" and config.engine.compile is True and group.device.type == "cpu":
         return "sdpa"  # the tiled one's loops depend on its data
     on_gpu = group.device.type == "cuda"

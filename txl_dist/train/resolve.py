@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from txl_dist.checkpoint import compatibility
@@ -17,7 +18,8 @@ from txl_dist.data.corpus import Corpus
 from txl_dist.data.lanes import lanes_of_rank
 from txl_dist.data.locate import absolute, open_data
 from txl_dist.data.mixture import parts_of
-from txl_dist.errors import UserError
+from txl_dist.errors import UserError, needing_extra
+from txl_dist.planning.budget import in_steps
 from txl_dist.train.loader import Loader
 from txl_dist.train.optim.build import OptimizerBuilder
 from txl_dist.train.task import Task
@@ -83,7 +85,13 @@ def resolve_run(config: Config, components: Components, group: Group) -> Resolve
         inherits_layer = "layer" not in config.model.model_fields_set
         if source and config.run.init_from and inherits_layer:
             source.import_layer(components.trust_code)
-        config = _completed(config, corpus, source)
+        has_budget = config.train.tokens or config.train.epochs
+        if has_budget and resumed and resumed.config.train.tgt_len != config.train.tgt_len:
+            raise UserError(
+                "train.tokens and train.epochs need steps of one size, but train.tgt_len was "
+                f"{resumed.config.train.tgt_len}. Undo that, or give train.steps."
+            )
+        config = in_steps(_completed(config, corpus, source), corpus)
         _check_settings(config, components)
     own_view = (corpus.fingerprint, config.model, config.compress, config.train, config.optim)
     if len(set(group.gather(own_view))) > 1:
@@ -108,6 +116,10 @@ def _check_settings(config: Config, components: Components) -> None:
         )
     if components.optimizer and config.optim.name not in ("adam", "adamw"):
         raise UserError(f"optimizer= conflicts with optim.name={config.optim.name}. Give one.")
+    for tracker in config.log.trackers:
+        with needing_extra(tracker):
+            if find_spec(tracker) is None:  # importing it here would take every rank seconds
+                raise ModuleNotFoundError(f"log.trackers needs {tracker}")
     for key, name in config.own_code().items():
         plugins.resolve(key, name)
     for point in points_past_the_end(config.optim, config.train.steps):

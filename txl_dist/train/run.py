@@ -2,6 +2,7 @@
 
 import math
 import os
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -26,6 +27,7 @@ from txl_dist.console import log
 from txl_dist.errors import EXIT_STOPPED, TxlError, UserError, one_line
 from txl_dist.train.build import build_state, build_trainer
 from txl_dist.train.place import place_run
+from txl_dist.train.provenance import describe_start
 from txl_dist.train.resolve import Components, ResolvedRun, resolve_run
 from txl_dist.train.trainer import Trainer
 
@@ -53,6 +55,8 @@ def train_from_python(
         overrides = [source, *overrides]
         source = None
     request = request_run(source, overrides, deepspeed_config, components["trust_code"])
+    named = [str(source)] if isinstance(source, str | Path) else []
+    request = request._replace(command=("txl_dist.train", *named, *overrides))
     if get_rank_info().launcher != "alone":
         STOP.watch_launcher()
     with STOP.listening(), join(get_rank_info(), request.config.run.timeout_s) as group:
@@ -74,7 +78,8 @@ def run(request: Request, group: Group, components: Components) -> tuple[TrainRe
         placed = place_run(resolved, group)
         state = build_state(resolved, placed, group)
         # Only now, since settings that were refused above must not be stored.
-        group.run_on_rank0(lambda: _prepare_folder(run_dir, request, resolved))
+        start = describe_start(request.command, resolved.resume.step, group)
+        group.run_on_rank0(lambda: _prepare_folder(run_dir, request, resolved, start))
         trainer = build_trainer(resolved, placed, state, run_dir)
         finished = _train(trainer)
 
@@ -118,7 +123,9 @@ def _progress_made(step: int, steps: StepRange, folder: Path) -> str:
     return f"Trained nothing: {folder} already has {done}. To go on, raise {key}."
 
 
-def _prepare_folder(run_dir: RunDir, request: Request, resolved: ResolvedRun) -> None:
+def _prepare_folder(
+    run_dir: RunDir, request: Request, resolved: ResolvedRun, start: dict[str, Any]
+) -> None:
     if request.kept:
         log.info(f"The run keeps its own {', '.join(request.kept)}.")
     resume = resolved.resume
@@ -127,16 +134,24 @@ def _prepare_folder(run_dir: RunDir, request: Request, resolved: ResolvedRun) ->
     record.last_saved = resume.step
     will_train = resolved.steps.last > resolved.steps.first
     record.origin = request.origin if will_train else record.origin
+    if resolved.config.log.trackers and record.tracked_as and not resume.rewinds:
+        record.tracked_up_to = max(record.tracked_up_to, run_dir.last_logged_step())
+    elif resolved.config.log.trackers:  # a tracker cannot take back steps, so a rewind starts anew
+        record.tracked_as, record.tracked_up_to = secrets.token_hex(8), 0
     run_dir.write_record(record)  # first, since it marks the folder as a run's
     if will_train:
         run_dir.write_settings(resolved.config, request.deepspeed_config)
+        run_dir.add_start(start)
     if resume.branches and resume.saved:  # so that it no longer needs the other run
         run_dir.copy_checkpoint(resume.saved)
 
 
 def _train(trainer: Trainer) -> bool:
+    ending = "FAILED"
     try:
-        return trainer.run()
+        finished = trainer.run()
+        ending = "FINISHED" if trainer.state.step == trainer.steps.total else "KILLED"
+        return finished
     except TxlError:
         raise
     except Exception as error:
@@ -148,3 +163,5 @@ def _train(trainer: Trainer) -> bool:
             "The same command resumes."
         )
         raise SystemExit(EXIT_STOPPED) from None
+    finally:
+        trainer.logger.close_trackers(ending)

@@ -3,7 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
+from copy import deepcopy
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from txl_dist.model.regularisers import DropoutSeeds
 from txl_dist.train.engines.base import Engine
 from txl_dist.train.replay import Replay, StepResult
 from txl_dist.train.stopwatch import Stopwatch
-from txl_dist.train.task import Batch, Losses, Task
+from txl_dist.train.task import MEAN_WEIGHT, TARGET_WEIGHTS, Batch, Losses, Task
 
 TAIL_HEADROOM = 1.5  # a tail that overflows gets this many rows for each target, so it rarely does
 STEPS_AHEAD = 2  # of the GPU; any more would only delay a stop
@@ -31,18 +32,25 @@ class MemoryBuffer:
 
     def __init__(self, memory: Memory) -> None:
         self.rows = torch.stack(memory.rows)
-        self.memory = Memory(self.rows.unbind(), memory.filled.clone(), memory.cmem_len)
+        self.memory = deepcopy(memory._replace(rows=()))._replace(rows=self.rows.unbind())
+        self.tensors = _beside_rows(self.memory)
 
     def load(self, memory: Memory) -> None:
         self.rows.copy_(torch.stack(memory.rows))
-        self.memory.filled.copy_(memory.filled)
+        for own, stored in zip(self.tensors, _beside_rows(memory), strict=False):
+            own.copy_(stored)
 
     def update(self, memory: Memory) -> None:
         """Stores the next memory, but empties any lane that holds an infinity or a NaN."""
         torch.stack(memory.rows, out=self.rows)
         finite = self.rows.sum((0, 2, 3), dtype=torch.float32).isfinite()
         self.rows.masked_fill_(~finite[:, None, None], 0)
-        torch.mul(memory.filled, finite, out=self.memory.filled)
+        for own, new in zip(self.tensors, _beside_rows(memory), strict=True):
+            torch.mul(new, finite if new.ndim == 1 else finite[:, None], out=own)
+
+
+def _beside_rows(memory: Memory) -> list[Tensor]:
+    return [memory.filled, *(memory.sinks or ())]
 
 
 class TrainStep:
@@ -76,7 +84,7 @@ class TrainStep:
         # Padding costs arithmetic, so a CPU pads only when asked for the GPU's path.
         self._pads_tails = self._on_gpu or setup.compile or setup.cuda_graphs
         self._must_try_compilation = setup.compile
-        memory = [x for own in self.memories.values() for x in (own.rows, own.memory.filled)]
+        memory = [x for own in self.memories.values() for x in (own.rows, *own.tensors)]
         self._replay = Replay(lambda: self._run(1, updates=True), engine, group, memory)
         self._steps_in_flight: deque[torch.cuda.Event] = deque()
         self._batch: Batch = {}
@@ -125,24 +133,33 @@ class TrainStep:
         return result
 
     def mean_over_lanes(self, losses: Sequence[Losses]) -> dict[str, float]:
-        """The means of a step's losses over all ranks' lanes. It waits for the device."""
+        """The means of a step's losses over all ranks' lanes. It waits for the device.
+
+        There is no "loss" if the step had only prompts.
+        """
         pairs = list(zip(self.memories, losses, strict=True))
         own = {
             name: [len(lanes) * each[name].item() for lanes, each in pairs] for name in losses[0]
         }
         by_rank = self._group.gather(own)
         lanes = self._config.train.batch_size
-        return {name: sum(sum(sums[name]) for sums in by_rank) / lanes for name in own}
+        means = {name: sum(sum(sums[name]) for sums in by_rank) / lanes for name in own}
+        if weight := means.pop(MEAN_WEIGHT, 1):
+            means["loss"] /= weight
+        elif means["loss"] == 0:
+            del means["loss"]
+        return means
 
     def loss_again(self) -> float:
         """The loss on the latest batch, with the weights as they now are."""
         self.release_graph()
 
         def loss(lanes: range) -> Losses:  # with gradients on, or compiled layers would recompile
-            return {"loss": self._engine.module(partial(self._losses, lanes))[0]["loss"].detach()}
+            own = self._engine.module(partial(self._losses, lanes))[0]
+            return {name: value.detach() for name, value in own.items()}
 
         losses = [loss(lanes) for lanes in [*self._repeated(), *self.memories]]
-        return self.mean_over_lanes(losses[-len(self.memories) :])["loss"]
+        return self.mean_over_lanes(losses[-len(self.memories) :]).get("loss", 0.0)
 
     def forward_seconds(self) -> float:
         """The time of the latest forward passes. Below ZeRO 3, a slow rank delays only its own."""
@@ -208,6 +225,10 @@ class TrainStep:
         learns_compression = config.compress.cmem_len and config.compress.is_learnt
         if missing := {"loss", "compression" if learns_compression else "loss"} - losses.keys():
             raise UserError(f"The task's losses lack {min(missing)!r}. See docs/extending.md.")
+        if TARGET_WEIGHTS in batch and MEAN_WEIGHT not in losses:
+            raise UserError("The task would train on prompts. Take its loss with self.mean_loss.")
+        if config.optim.only_compressors:  # the same values with gradients of 0, as ZeRO needs some
+            losses = {k: x if k == "compression" else x.detach() + 0 * x for k, x in losses.items()}
         return losses, memory
 
     def _try_compilation(self) -> None:
@@ -220,7 +241,8 @@ class TrainStep:
         try:
             for lanes in {len(lanes): lanes for lanes in self.memories}.values():
                 losses, _ = engine.module(partial(self._losses, lanes))
-                torch.autograd.grad(list(losses.values()), list(engine.flat.flats))
+                total = reduce(torch.add, losses.values())
+                torch.autograd.grad(total, list(engine.flat.flats))
         except Exception as error:
             failure = one_line(getattr(error, "inner_exception", error))  # as dynamo wraps it
         if failure := self._group.first(failure):

@@ -10,6 +10,8 @@ from txl_dist.model import Memory, TransformerXL
 
 Batch = dict[str, Tensor]  # each with the lanes as its first axis, and of one shape at every step
 Losses = dict[str, Tensor]  # "loss" and any auxiliary ones; training lowers their sum
+TARGET_WEIGHTS = "target_weights"  # in a batch of a corpus with prompts
+MEAN_WEIGHT = "mean_weight"  # beside the losses: it has no gradient, and divides the logged "loss"
 
 
 class Task:
@@ -41,8 +43,16 @@ class Task:
         nll, memory, auxiliary = model(
             batch["tokens"], batch["targets"], memory, starts=batch.get("starts"), **options
         )
-        counted = nll[:, nll.size(1) // 2 :] if self.config.train.half_loss else nll
-        return {"loss": counted.mean(), **auxiliary}, memory
+        return self.mean_loss(nll, batch) | auxiliary, memory
+
+    def mean_loss(self, nll: Tensor, batch: Batch) -> Losses:
+        """The "loss" from each target's [B, T]. It leaves out prompts, and obeys `half_loss`."""
+        first = nll.size(1) // 2 if self.config.train.half_loss else 0
+        if TARGET_WEIGHTS not in batch:
+            return {"loss": nll[:, first:].mean()}
+        # Dividing by their sum here would make the run depend on how the lanes are shared out.
+        weights = batch[TARGET_WEIGHTS][:, first:].to(nll.device)
+        return {"loss": (nll[:, first:] * weights).mean(), MEAN_WEIGHT: weights.mean()}
 
     def tail_targets(self, batch: Batch) -> list[int]:
         """How many of a micro-batch's targets each tail of the adaptive softmax has."""

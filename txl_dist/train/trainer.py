@@ -68,7 +68,8 @@ class Trainer:
             return None
         losses = state.train_step.mean_over_lanes(result.losses)
         note = self.logger.training(state, losses, result.norm) if is_due else None
-        state.monitor.observe(state.step, losses["loss"])
+        if "loss" in losses:
+            state.monitor.observe(state.step, losses["loss"])
         if not self._count_skipped_updates() and state.monitor.is_healthy:
             self.checkpointer.confirm()
         state.monitor.check_loss(state.step)

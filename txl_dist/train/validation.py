@@ -43,6 +43,7 @@ class _BackgroundReads(Tokens):
         self.byte_share = text.byte_share
         self.separator_share = text.separator_share
         self.no_bpb = text.no_bpb
+        self.has_prompts = text.has_prompts
 
     def __len__(self) -> int:
         return len(self._text)

@@ -59,8 +59,15 @@ _PTB = {
 }
 _LM1B_ARCHIVE = "1-billion-word-language-modeling-benchmark-r13output.tar.gz"
 _LM1B_WORDS = Checksum("sha1", "aa2322a3da82ef628011336c9b5c6059e4f56c3f")
+_SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare"
+_SHAKESPEARE = _sha256("86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed")
 
 CATALOG = {
+    "shakespeare": Dataset(
+        {"text": Part(("input.txt",), _SHAKESPEARE)},
+        (Download(f"{_SHAKESPEARE_URL}/input.txt", _SHAKESPEARE, 2 * 1_115_394),),
+        "tinyshakespeare",
+    ),
     "enwik8": _mahoney(
         "enwik8",
         "a1fa5ffddb56f4953e226637dabbb36a",

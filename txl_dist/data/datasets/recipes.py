@@ -119,6 +119,17 @@ def _bytes(request: Request, copy: Copy) -> _Recipe:
     return _Recipe(splits, FixedVocabulary(tokenizer), notes)
 
 
+def _shakespeare(request: Request, copy: Copy) -> _Recipe:
+    """As nanoGPT has it: the first 90% trains, the rest validates, and there is no test split."""
+    content = copy.files["text"][0].read_bytes()
+    cut = len(content) * 9 // 10
+    splits: dict[str, Iterable[Document]] = {
+        "train": [Document("train", _blocks(content, 0, cut))],
+        "valid": [Document("valid", _blocks(content, cut, len(content)))],
+    }
+    return _Recipe(splits, FixedVocabulary(request.tokenizer or ByteTokenizer(sorted({*content}))))
+
+
 def _blocks(content: bytes, start: int, stop: int) -> Iterable[bytes]:
     return (content[at : min(at + BLOCK_BYTES, stop)] for at in range(start, stop, BLOCK_BYTES))
 
@@ -157,3 +168,4 @@ def _books(request: Request, copy: Copy) -> _Recipe:
 
 
 _RECIPES = {"enwik8": _bytes, "text8": _bytes, "lm1b": _sentences, "pg19": _books}
+_RECIPES |= {"shakespeare": _shakespeare}

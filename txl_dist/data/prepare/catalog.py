@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from txl_dist.data.prepare.splits import BLANK, Plan, Role, plan_splits
+from txl_dist.data.prepare.tokenize import document_pieces
 from txl_dist.data.sources.documents import Document
 from txl_dist.data.sources.split_names import Mark, declared_splits, marks_in
 from txl_dist.data.tokenizers import Tokenizer
@@ -23,7 +24,7 @@ class Source(NamedTuple):
 
 
 class Catalog:
-    """The documents of one pass over `sources`, in 20 bytes each. Empty ones are not counted."""
+    """The documents of one pass over `sources`, in 21 bytes each. Empty ones are not counted."""
 
     def __init__(self, reader: Tokenizer, sources: Sequence[Source], by_names: bool = True) -> None:
         self.sources = sources
@@ -32,6 +33,7 @@ class Catalog:
         self._digests = array("Q")
         self._lengths = array("q")
         self._origins = array("i")
+        self._have_prompts = array("b")
         self._origin_numbers: dict[tuple[int, tuple[Mark, ...]], int] = {}
         self._first_files: list[str] = []  # of each origin: a source and the marks of a path
 
@@ -63,7 +65,10 @@ class Catalog:
         is_named = any(source.role == Role.VALID for source in self.sources)
         has_valid = [is_named or bool(mark and mark.data_set in validated) for mark in declared]
         given = self._by_document(self._given_roles())
-        return plan_splits(digests, self.lengths, given, self._by_document(has_valid) > 0)
+        stay_whole = np.frombuffer(self._have_prompts, bool)
+        return plan_splits(
+            digests, self.lengths, given, self._by_document(has_valid) > 0, stay_whole
+        )
 
     def held_out_by_name(self) -> list[str]:
         """The first file of each kind whose name has made it validation or test text."""
@@ -79,16 +84,19 @@ class Catalog:
         digest = hashlib.blake2b(digest_size=8)
         length = 0
         is_blank = True
-        for piece in self._reader.pieces(document.blocks, document.name, document.encoding):
+        for piece in document_pieces(document, self._reader):
             content = piece
             if is_text:  # a copy may have other line ends, or a byte-order mark
                 content = piece if length else piece.removeprefix(codecs.BOM_UTF8)
                 content = content.translate(None, b" \t\r\n")
             digest.update(content)
-            is_blank &= not content
+            is_blank &= not (content and own_length(piece))
             length += own_length(piece)
             yield piece
+        if document.exchange and document.exchange.whole_chat:  # they then count as copies
+            digest = hashlib.blake2b(document.exchange.whole_chat, digest_size=8)
         if length:
+            self._have_prompts.append(document.exchange is not None)
             self._digests.append(BLANK if is_blank else int.from_bytes(digest.digest()))
             self._lengths.append(length)
             self._origins.append(origin)

@@ -132,13 +132,13 @@ def _write_split(
     folder: Path, name: str, tokens: TokenRange, final_ids: np.ndarray, unknown_id: int | None
 ) -> dict[str, Any]:
     chunks = (
-        Chunk(final_ids[chunk.tokens], chunk.starts.astype(np.uint32))
+        Chunk(final_ids[chunk.tokens], chunk.starts.astype(np.uint32), chunk.counted)
         for chunk in tokens.chunks(CHUNK_TOKENS)
     )
     shards: list[str] = []
     # Of the tokens and not of the tars, so that a fingerprint outlives a library's upgrade.
     content = hashlib.sha256()
-    unknown = 0
+    unknown = counted = 0
     with console.progress(f"writing {name}", tokens.length) as bar:
         while batch := list(islice(chunks, CHUNKS_PER_SHARD)):
             shard = f"{name}-{len(shards):06d}.tar"
@@ -147,10 +147,15 @@ def _write_split(
             for chunk in batch:
                 content.update(chunk.tokens.tobytes())
                 unknown += 0 if unknown_id is None else int((chunk.tokens == unknown_id).sum())
+                if chunk.counted is not None:
+                    content.update(chunk.counted.tobytes())
+                    counted += int(chunk.counted.sum())
                 bar.advance(len(chunk.tokens))
+    if tokens.spool.has_prompts and not counted:
+        raise UserError(f"The {name} text has only prompts. Give more records, or other ones.")
     return {
         "tokens": tokens.length,
         "sha256": content.hexdigest(),
         "shards": shards,
         "unknown": unknown,
-    }
+    } | ({"counted": counted} if counted else {})

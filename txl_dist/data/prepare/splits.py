@@ -42,11 +42,16 @@ def held_out_size(total: int) -> int:
 
 
 def plan_splits(
-    digests: np.ndarray, lengths: np.ndarray, given: np.ndarray, has_valid: np.ndarray
+    digests: np.ndarray,
+    lengths: np.ndarray,
+    given: np.ndarray,
+    has_valid: np.ndarray,
+    stay_whole: np.ndarray | None = None,
 ) -> Plan:
     """`given` has the role that the user or the data set gives each document.
 
     `has_valid` marks the documents for which some given validation text already stands.
+    `stay_whole` marks those that must not be cut, since an answer needs its prompt.
     Documents with the same digest are copies. No copy of held-out text trains.
     """
     roles = given.copy()
@@ -69,7 +74,9 @@ def plan_splits(
     share = min(HELD_OUT_SHARE, HELD_OUT_AT_MOST / sizes.sum())
     shortest_to_cut = max(min(SHORT, lengths[candidates].sum() / 20), share * sizes.sum() / 10)
 
-    chosen = _choose(sizes, ends, share, shortest_to_cut)[original]
+    is_whole = sizes <= _longest_held_out_whole(sizes, share)
+    is_whole |= False if stay_whole is None else stay_whole[order][is_first]
+    chosen = _choose(sizes, is_whole, ends, share, shortest_to_cut)[original]
     is_exact_copy = ~is_first & (lengths[order] == sizes[original])
     chosen[is_exact_copy & (chosen == Role.CUT)] = Role.COPY_OF_CUT
     chosen[~is_first & ~np.isin(chosen, (Role.TRAIN, Role.COPY_OF_CUT))] = Role.LEFT_OUT
@@ -78,11 +85,14 @@ def plan_splits(
 
 
 def _choose(
-    sizes: np.ndarray, ends: tuple[Role, ...], share: float, shortest_to_cut: float
+    sizes: np.ndarray,
+    is_whole: np.ndarray,
+    ends: tuple[Role, ...],
+    share: float,
+    shortest_to_cut: float,
 ) -> np.ndarray:
     """The roles of distinct documents, which come in a random order."""
     roles = np.full(len(sizes), Role.TRAIN, np.int8)
-    is_whole = sizes <= _longest_held_out_whole(sizes, share)
     roles[~is_whole & (sizes >= shortest_to_cut)] = Role.CUT
     pool = np.flatnonzero(is_whole)
     wanted = max(share * sizes[pool].sum(), 2)  # one token is only context

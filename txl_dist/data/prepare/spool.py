@@ -20,6 +20,7 @@ class Spool:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (closed by __exit__)
         self._dtype = dtype
         self._starts = array("q")
+        self._prompts = array("q")  # where each begins, and where it ends
         self.length = 0
 
     def __enter__(self) -> Self:
@@ -32,8 +33,11 @@ class Spool:
     def starts(self) -> np.ndarray:
         return np.array(self._starts, np.int64)
 
-    def append(self, ids: np.ndarray, starts: Iterable[int] = ()) -> None:
-        """`starts` are the places in `ids` where a document begins."""
+    def append(
+        self, ids: np.ndarray, starts: Iterable[int] = (), prompts: Iterable[int] = ()
+    ) -> None:
+        """With the places in `ids` where a document begins, and where prompts begin and end."""
+        self._prompts.extend(self.length + place for place in prompts)
         self._starts.extend(self.length + start for start in starts)
         self._file.write(ids.astype(self._dtype).tobytes())
         self.length += len(ids)
@@ -43,7 +47,7 @@ class Spool:
         tokens = np.frombuffer(self._file.read((stop - start) * self._dtype.itemsize), self._dtype)
         starts = np.frombuffer(self._starts, np.int64)
         first, last = starts.searchsorted([start, stop])
-        return Chunk(tokens, starts[first:last] - start)
+        return Chunk(tokens, starts[first:last] - start, self._counted(start, stop))
 
     def array(self) -> np.ndarray:
         """Everything written so far. It stays readable after the spool closes."""
@@ -51,7 +55,17 @@ class Spool:
         return np.memmap(self._file, self._dtype, "r") if self.length else np.empty(0, self._dtype)
 
     def mapped(self) -> ArrayTokens:
-        return ArrayTokens(self.array(), self.starts)
+        return ArrayTokens(self.array(), self.starts, self._counted(0, self.length))
+
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self._prompts)
+
+    def _counted(self, start: int, stop: int) -> np.ndarray | None:
+        if not self.has_prompts:
+            return None
+        edges = np.frombuffer(self._prompts, np.int64)
+        return edges.searchsorted(np.arange(start, stop), side="right") % 2 == 0
 
 
 class TokenRange(NamedTuple):
@@ -71,27 +85,39 @@ class TokenRange(NamedTuple):
 
     def chunks(self, size: int) -> Iterator[Chunk]:
         """Of `size` tokens each, but for the last. Each part after the first begins a document."""
-        tokens: list[np.ndarray] = []
-        starts: list[np.ndarray] = []
-        held = 0
+        held: list[Chunk] = []
+        length = 0
         for piece in self._pieces(size):
-            tokens.append(piece.tokens)
-            starts.append(piece.starts + held)
-            held += len(piece.tokens)
-            while held >= size:
-                ids, marks = np.concatenate(tokens), np.unique(np.concatenate(starts))
-                yield Chunk(ids[:size], marks[marks < size])
-                tokens, starts, held = [ids[size:]], [marks[marks >= size] - size], held - size
-        if held:
-            yield Chunk(np.concatenate(tokens), np.unique(np.concatenate(starts)))
+            held.append(piece._replace(starts=piece.starts + length))
+            length += len(piece.tokens)
+            while length >= size:
+                first, rest = _cut(_joined(held), size)
+                yield first
+                held, length = [rest], length - size
+        if length:
+            yield _joined(held)
 
     def _pieces(self, size: int) -> Iterator[Chunk]:
-        joint = Chunk(self.separator, np.array([len(self.separator)]))
+        counted = np.ones(len(self.separator), bool) if self.spool.has_prompts else None
+        joint = Chunk(self.separator, np.array([len(self.separator)]), counted)
         for number, (start, stop) in enumerate(self.parts):
             if number:
                 yield joint
             for at in range(start, stop, size):
                 yield self.spool.read(at, min(at + size, stop))
+
+
+def _joined(chunks: list[Chunk]) -> Chunk:
+    tokens, starts, counted = zip(*chunks, strict=True)
+    marks = None if counted[0] is None else np.concatenate(counted)
+    return Chunk(np.concatenate(tokens), np.unique(np.concatenate(starts)), marks)
+
+
+def _cut(chunk: Chunk, at: int) -> tuple[Chunk, Chunk]:
+    tokens, starts, counted = chunk
+    before, after = (None, None) if counted is None else np.split(counted, [at])
+    first = Chunk(tokens[:at], starts[starts < at], before)
+    return first, Chunk(tokens[at:], starts[starts >= at] - at, after)
 
 
 TOKENS_AT_ONCE = 1 << 24

@@ -14,7 +14,8 @@ from txl_dist import console, files
 from txl_dist.console import log
 from txl_dist.data.sources import archives, arrays, kinds
 from txl_dist.data.sources.archives import ExpansionLimit
-from txl_dist.data.sources.records import RecordReader, Texts
+from txl_dist.data.sources.exchanges import Exchange, Template
+from txl_dist.data.sources.records import Fields, RecordReader, Texts
 from txl_dist.errors import UserError
 
 DEEPEST_NESTING = 4
@@ -30,6 +31,7 @@ class Document(NamedTuple):
     encoding: str | None = None
     source: int = 0  # which of the sources that the user named it comes from
     file: str = ""  # the file or the archive's member that holds it
+    exchange: Exchange | None = None  # if `blocks` are its prompts and answers
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Sources:
     paths: Sequence[Path]
     encoding: str | None = None
     text_field: Sequence[str] | None = None  # in records, "text" unless set
+    prompt_field: Sequence[str] | None = None
+    template: Template | None = None  # for chats
     label: str = "reading"
     content: str = "text"  # or "sound" or "ids"; files of any other kind are skipped
     sample_rate: int = 0  # of sound
@@ -58,10 +62,10 @@ class Sources:
                 shown_as = self.names.get(path, str(path))
                 with path.open("rb") as file:
                     done = bar.done
-                    for name, blocks, encoding, _, member in reader.read(file, path, shown_as):
+                    for own in reader.read(file, path, shown_as):
                         found = True
-                        shown = _showing_progress(blocks, file, bar, done)
-                        yield Document(name, shown, encoding, source, member or name)
+                        shown = _showing_progress(own.blocks, file, bar, done)
+                        yield own._replace(blocks=shown, source=source, file=own.file or own.name)
                     bar.advance(done + path.stat().st_size - bar.done)
         reader.report(found)
 
@@ -71,7 +75,8 @@ class _Reader:
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        self._records = RecordReader(sources.text_field or ["text"], sources.skip_bad_records)
+        choices = Fields.to_try(sources.text_field, sources.prompt_field)
+        self._records = RecordReader(choices, sources.template, sources.skip_bad_records)
         self._suffixes = {kinds.suffix(path.name) for path in sources.paths}
         self._skipped: list[str] = []
         self._empty: list[str] = []
@@ -79,7 +84,8 @@ class _Reader:
     def read(self, file: IO[bytes], path: Path, name: str) -> Iterator[Document]:
         self._path = path
         self._limit = ExpansionLimit(path, name)
-        return self._open(file, name, 0, self._sources.text_field is not None)
+        has_fields = bool(self._sources.text_field or self._sources.prompt_field)
+        return self._open(file, name, 0, has_fields)
 
     def report(self, found: bool) -> None:
         content = self._sources.content
@@ -245,6 +251,7 @@ class _Reader:
             return
         fields = self._sources.text_field or ()
         wanted = [f".{own}" for own in fields] + [".json"] if fields else [".txt", ".text"]
+        wanted = [".json"] if self._sources.prompt_field else wanted
         found = 0
         others = set()
         for path, stream in members:
@@ -272,7 +279,11 @@ class _Reader:
 
 
 def _documents(texts: Texts, file: str) -> Iterator[Document]:
-    return (Document(where, [text], file=file) for where, text in texts)
+    for where, text in texts:
+        if isinstance(text, Exchange):
+            yield Document(where, text.parts, file=file, exchange=text)
+        else:
+            yield Document(where, [text], file=file)
 
 
 def _some(names: Sequence[str]) -> str:

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ijson
 
 from txl_dist.data.sources import tables
+from txl_dist.data.sources.exchanges import Exchange, Template, exchanges_of, is_chat
 from txl_dist.errors import UserError, one_line
 
 LONGEST_RECORD = 1 << 28  # characters in one line of JSON Lines
@@ -19,14 +21,35 @@ DEEPEST_PATH = 4  # in a message's list of the fields that have text
 _SKIP_OR_RAW = "--skip-bad-records passes over such records, and --raw reads files as they are."
 _NOT_UNICODE = "holds half of a surrogate pair, or bytes that do not decode."
 
-Texts = Iterator[tuple[str, bytes]]  # each record's place, for messages, and its text
+Texts = Iterator[tuple[str, bytes | Exchange]]  # each record's place, for messages, and its text
+
+
+class Fields(NamedTuple):
+    """Where a record has its text, and any prompt before that. Several give a line each."""
+
+    text: Sequence[str]
+    prompt: Sequence[str] = ()
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.prompt, *self.text]
+
+    @classmethod
+    def to_try(cls, text: Sequence[str] | None, prompt: Sequence[str] | None) -> list["Fields"]:
+        """Those that the user names, or else the usual ones."""
+        if text:
+            return [cls(text, prompt or ())]
+        if prompt:
+            return [cls(["completion"], prompt), cls(["text"], prompt)]
+        return [cls(["text"]), cls(["messages"]), cls(["completion"], ["prompt"])]
 
 
 @dataclass
 class RecordReader:
-    """Takes `fields` from each record, a line each. With `skips`, it counts bad records."""
+    """Takes the first of `choices` that a record has. With `skips`, it counts bad records."""
 
-    fields: Sequence[str]
+    choices: Sequence[Fields]
+    template: Template | None = None
     skips: bool = False
     skipped: int = 0
     first_problem: str = ""
@@ -51,7 +74,7 @@ class RecordReader:
         number = 0
         try:
             for number, record in enumerate(records, start=1):
-                record = {self.fields[0]: record} if isinstance(record, str) else record
+                record = {self.choices[0].text[0]: record} if isinstance(record, str) else record
                 yield from self._text_of(record, f"{name}, record {number:,}")
         except (ijson.JSONError, ValueError) as error:
             raise UserError(
@@ -70,11 +93,12 @@ class RecordReader:
                 yield from self._text_of(record, name)
 
     def table(self, path: Path, name: str) -> Texts:
-        for number, row in enumerate(tables.rows_of(path, name, self.fields), start=1):
+        names = self._choose(lambda names: tables.has_columns(path, names)).names
+        for number, row in enumerate(tables.rows_of(path, name, names), start=1):
             if row.problem:
                 self.bad(row.problem)
             elif any(map(str.strip, row.cells)):
-                record = dict(zip(self.fields, row.cells, strict=True))
+                record = dict(zip(names, row.cells, strict=True))
                 yield from self._text_of(record, f"{name}, record {number:,}")
 
     def parquet(self, path: Path, name: str) -> Texts:
@@ -87,12 +111,15 @@ class RecordReader:
                     source, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True
                 )
                 with_text = _parquet_paths(pa.struct(file.schema_arrow))
-                if absent := [field for field in self.fields if field not in with_text]:
+                readable = {*with_text, *(own.removesuffix(".role") for own in with_text)}
+                fields = self._choose(readable.issuperset).names
+                if absent := [field for field in fields if field not in readable]:
                     raise UserError(f"{name} {_no_text('column', absent[0], with_text)}")
+                fields += ["tools"] * any(f"{field}.role" in with_text for field in fields)
                 roots = [
                     f"{column}."
                     for column in file.schema_arrow.names
-                    if any(f"{field}.".startswith(f"{column}.") for field in self.fields)
+                    if any(f"{field}.".startswith(f"{column}.") for field in fields)
                 ]
                 # Only their strings, since another type's value may not convert to Python.
                 strings = (own.path for own in file.schema if own.physical_type == "BYTE_ARRAY")
@@ -108,27 +135,69 @@ class RecordReader:
             raise UserError(f"{name} is damaged, or is not Parquet ({one_line(error)}).") from None
 
     def has_text(self, record: object) -> bool:
-        return all(_strings_at(record, field) is not None for field in self.fields)
+        return any(_has_fields(record, own.names) for own in self.choices)
 
-    def _text_of(self, record: object, where: str) -> Texts:
+    def _choose(self, is_there: Callable[[list[str]], bool]) -> Fields:
+        return next((own for own in self.choices if is_there(own.names)), self.choices[0])
+
+    def _text_of(self, record: Any, where: str) -> Texts:
+        keys = record.keys() if isinstance(record, dict) else set()
+        fields = self._choose(lambda names: keys >= set(names))
+        if keys and all(is_chat(record.get(name)) for name in fields.names):
+            yield from self._chat(record, fields, where)
+            return
+        parts = []
+        for names in filter(None, (fields.prompt, fields.text)):
+            if (part := self._joined(record, names, where)) is None:
+                return
+            parts.append(part)
+        if fields.prompt and not parts[1].strip():
+            self.bad(f"{where} has a prompt, but its '{fields.text[0]}' is empty.")
+        else:
+            yield where, Exchange(parts) if fields.prompt else parts[0]
+
+    def _chat(self, record: dict[str, Any], fields: Fields, where: str) -> Texts:
+        if self.template is None:
+            raise UserError(
+                f"{where} holds a chat, which needs a tokenizer with a chat template. Give a chat "
+                f"model as --vocab, or read it as plain text: --text-field {fields.text[0]}.content"
+            )
+        messages = [message for name in fields.names for message in record[name]]
+        first = sum(len(record[name]) for name in fields.prompt)
+        try:
+            tools = record.get("tools") or None  # which Parquet holds as JSON
+            tools = json.loads(tools) if isinstance(tools, str) else tools
+            exchanges = exchanges_of(messages, partial(self.template, tools=tools), first)
+        except UnicodeError:
+            self.bad(f"{where} {_NOT_UNICODE}")
+        except json.JSONDecodeError:
+            self.bad(f"{where} has 'tools' that are not JSON.")
+        except ValueError as error:
+            self.bad(f"{where} {error}.")
+        else:
+            if any(b"\0" in part for own in exchanges for part in own.parts):
+                self.bad(f"{where} holds a NUL character.")
+            else:
+                yield from ((where, exchange) for exchange in exchanges)
+
+    def _joined(self, record: object, names: Sequence[str], where: str) -> bytes | None:
+        """The text of some fields, or None if the record is bad."""
         parts: list[str | bytes] = []
-        for field in self.fields:
+        for field in names:
             if (strings := _strings_at(record, field)) is None:
                 is_null = isinstance(record, dict) and record.get(field, "") is None
                 problem = _no_text("field", field, _json_paths(record))
                 self.bad(f"{where} is null in '{field}'." if is_null else f"{where} {problem}")
-                return
+                return None
             parts += filter(None, strings)
         try:
             text = b"\n".join(part.encode() if isinstance(part, str) else part for part in parts)
-            has_nul = self.skips and "\0" in text.decode()
+            if not (self.skips and "\0" in text.decode()):
+                return text
+            self.bad(f"{where} holds a NUL character.")
         except UnicodeError:
             self.bad(f"{where} {_NOT_UNICODE}")
-        else:
-            if has_nul:
-                self.bad(f"{where} holds a NUL character.")
-            else:
-                yield where, text
+        return None
 
     def bad(self, problem: str, advice: str = _SKIP_OR_RAW) -> None:
         """Refuses a record, or with `skips` counts it."""
@@ -136,6 +205,14 @@ class RecordReader:
             raise UserError(f"{problem} {advice}")
         self.skipped += 1
         self.first_problem = self.first_problem or problem
+
+
+def _has_fields(record: object, names: Sequence[str]) -> bool:
+    return all(
+        _strings_at(record, name) is not None
+        or (isinstance(record, dict) and is_chat(record.get(name)))
+        for name in names
+    )
 
 
 def _strings_at(value: object, path: str) -> list[str | bytes] | None:

@@ -37,6 +37,10 @@ def column_name(text: str) -> str:
     return text.strip().casefold()
 
 
+def has_columns(path: Path, columns: Sequence[str]) -> bool:
+    return any(set(map(column_name, columns)) <= set(own.names) for own in _possible_headers(path))
+
+
 def rows_of(path: Path, name: str, columns: Sequence[str]) -> Iterator[Row]:
     """The cells of some columns. `path` holds the table in UTF-8, with `\\n` line ends."""
     import pyarrow as pa
@@ -84,11 +88,8 @@ def rows_of(path: Path, name: str, columns: Sequence[str]) -> Iterator[Row]:
 
 def _find_header(path: Path, name: str, columns: Sequence[str]) -> Header:
     """The first row that names all the columns. The delimiter is the one that splits it so."""
-    with path.open(encoding="utf-8") as file:
-        lines = list(islice(file, LINES_ABOVE_HEADER + 1))
     wanted = set(map(column_name, columns))
-    candidates = [own for mark in (NO_DELIMITER, *DELIMITERS) for own in _widest_rows(lines, mark)]
-    candidates.sort(key=lambda own: own.line)
+    candidates = _possible_headers(path)
     header = next((own for own in candidates if wanted <= set(own.names)), None)
     if header is None:
         names = max((own.names for own in candidates), key=len, default=[])
@@ -100,6 +101,13 @@ def _find_header(path: Path, name: str, columns: Sequence[str]) -> Header:
     if twice := next((column for column in wanted if header.names.count(column) > 1), None):
         raise UserError(f"{name} has two columns named '{twice}'. Rename one.")
     return header
+
+
+def _possible_headers(path: Path) -> list[Header]:
+    with path.open(encoding="utf-8") as file:
+        lines = list(islice(file, LINES_ABOVE_HEADER + 1))
+    found = (own for mark in (NO_DELIMITER, *DELIMITERS) for own in _widest_rows(lines, mark))
+    return sorted(found, key=lambda own: own.line)
 
 
 def _widest_rows(lines: list[str], delimiter: str) -> Iterator[Header]:

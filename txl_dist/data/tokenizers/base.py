@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from txl_dist import files
+from txl_dist.data.tokenizers.pretrained import Conventions
 from txl_dist.errors import UserError
 
 VOCAB_FILE = "vocab.json"
@@ -43,6 +44,9 @@ class Tokenizer(ABC):
     dtype: ClassVar[np.dtype] = np.dtype(np.uint8)  # of the elements of a piece
     sample_rate = 0  # of sound
     separator: str | None = None  # the text that ends a document, if it is known
+    opening: str | None = None  # the token that a pretrained model expects before every text
+    conventions = Conventions()
+    added_ids: Sequence[int] = ()  # of special tokens, such as those that begin and end a text
     composes = False  # whether it reads text in NFC, so that both spellings of an accent are one
 
     @abstractmethod
@@ -77,6 +81,15 @@ class Tokenizer(ABC):
         """The text's ids, as int64."""
         return self.encode_bytes(as_bytes(piece)).astype(np.int64)
 
+    def with_opening(self, ids: np.ndarray) -> np.ndarray:
+        """A text's ids after the `opening` token, if there is one and they lack it."""
+        first = self.encode(self.opening) if self.opening else ids[:0]
+        return ids if np.array_equal(ids[: len(first)], first) else np.append(first, ids)
+
+    def tokens_before(self, piece: bytes, places: Sequence[int]) -> list[int]:
+        """For each of some places in a piece, how many of its tokens have ended there."""
+        return [len(self.encode_bytes(piece[:place])) for place in places]
+
     def decode(self, tokens: Sequence[int]) -> bytes:
         """The ids' text, as bytes, since a token may be part of a character."""
         return b"".join(map(self.token_bytes, tokens, [None, *tokens]))
@@ -94,7 +107,7 @@ class Tokenizer(ABC):
         first = rest = 0
         previous = None
         for chunk in chunks:
-            if previous is None:
+            if previous is None and self.label(int(chunk[0])) != self.opening:
                 first = len(self.token_bytes(int(chunk[0])))
             rest += self.count_bytes(chunk if previous is None else np.append(previous, chunk))
             previous = chunk[-1]
@@ -150,6 +163,8 @@ class Tokenizer(ABC):
     @cached_property
     def line_start(self) -> np.ndarray:
         """The context of a line's first token: a line end, or else a space, or else id 0."""
+        if self.opening:
+            return self.encode(self.opening)
         with suppress(UserError):
             if len(ids := self.line_end if len(self.line_end) else self.encode(b" ")):
                 return ids
@@ -157,8 +172,9 @@ class Tokenizer(ABC):
 
     @property
     def document_start(self) -> np.ndarray:
-        """The context of a document's first token: the separator, if there is one."""
-        return self.encode(self.separator) if self.separator else self.line_start
+        """The context of a document's first token: the opening or else the separator, if any."""
+        token = self.opening or self.separator
+        return self.encode(token) if token else self.line_start
 
     @cached_property
     def fingerprint(self) -> str:
@@ -166,6 +182,8 @@ class Tokenizer(ABC):
 
     def save(self, folder: Path) -> dict[str, files.FileDigest]:
         content = {"kind": self.kind, "separator": self.separator, **self.settings()}
+        if stated := self.conventions.model_dump(exclude_defaults=True):
+            content["conventions"] = stated
         (folder / VOCAB_FILE).write_text(json.dumps(content))
         return {VOCAB_FILE: files.file_digest(folder / VOCAB_FILE)}
 

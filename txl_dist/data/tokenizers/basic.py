@@ -160,6 +160,12 @@ class WordTokenizer(Tokenizer):
             raise UserError(f"The vocabulary has neither {words[ids.argmin()]!r} nor <unk>.")
         return ids
 
+    def tokens_before(self, piece: bytes, places: Sequence[int]) -> list[int]:
+        def is_within_a_word(at: int) -> bool:
+            return 0 < at < len(piece) and not re.search(rb"\s", piece[at - 1 : at + 1])
+
+        return [len(self.split(piece[:at])) - is_within_a_word(at) for at in places]
+
     @property
     def unknown(self) -> int | None:
         return None if self.unk is None else self.ids[self.unk]

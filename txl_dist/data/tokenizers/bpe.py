@@ -2,8 +2,8 @@
 
 import json
 import re
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, groupby, pairwise
 from pathlib import Path
@@ -15,6 +15,7 @@ import tokenizers
 from txl_dist import files
 from txl_dist.console import log
 from txl_dist.data.tokenizers.base import Tokenizer, between_words
+from txl_dist.data.tokenizers.pretrained import Conventions
 from txl_dist.errors import UserError
 
 ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>")
@@ -37,20 +38,34 @@ class _InContext(bytes):
 
 
 class SubwordTokenizer(Tokenizer):
-    """Subwords, as the content of a `tokenizer.json` defines them."""
+    """Subwords, as the content of a `tokenizer.json` defines them.
+
+    A model may have more ids than that names. It then gives its `size`.
+    """
 
     kind = "bpe"
     metric = "ppl"
 
-    def __init__(self, definition: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        definition: dict[str, Any],
+        size: int | None = None,
+        conventions: dict[str, Any] | None = None,
+    ) -> None:
         self._definition: dict[str, Any] = definition | {"truncation": None, "padding": None}
         self._inner = tokenizers.Tokenizer.from_str(json.dumps(self._definition))
         self.composes = definition.get("normalizer") == {"type": "NFC"}
         self._added = {i: own.content for i, own in self._inner.get_added_tokens_decoder().items()}
+        self.added_ids = list(self._added)
         added = list(self._added.values())
         # A vocabulary that `txl prepare` has learnt adds no token but the separator.
         only = added[0] if len(added) == 1 and self.keeps_any_text else None
         self.separator = next((token for token in ENDS_OF_TEXT if token in added), only)
+        self._padded_to = size
+        self.conventions = stated = Conventions(**conventions or {})
+        self.separator = stated.eos_token if stated.eos_token in added else self.separator
+        if stated.bos_token and self._inner.encode("").tokens[:1] == [stated.bos_token]:
+            self.opening = stated.bos_token
 
     @classmethod
     def from_file(cls, path: Path) -> "SubwordTokenizer":
@@ -65,8 +80,19 @@ class SubwordTokenizer(Tokenizer):
             log.warning(f"{path} has no unknown token: it drops the characters that it lacks.")
         return tokenizer
 
+    @classmethod
+    def from_folder(cls, folder: Path, size: int | None = None) -> "SubwordTokenizer":
+        """A pretrained model's tokenizer, with its special tokens and its chat template."""
+        bare = cls.from_file(folder / "tokenizer.json")
+        if size is not None and size < len(bare):
+            raise UserError(
+                f"The tokenizer in {folder} has {len(bare):,} tokens, but the model only {size:,}."
+            )
+        conventions = Conventions.in_folder(folder).model_dump()
+        return cls(bare._definition, None if size == len(bare) else size, conventions)
+
     def __len__(self) -> int:
-        return self._size
+        return self._padded_to or self._size
 
     @cached_property
     def _size(self) -> int:
@@ -99,6 +125,11 @@ class SubwordTokenizer(Tokenizer):
         first = first_from(len(before)) if before else 0
         last = first_from(len(before) + len(text)) if after else None
         return np.array(encoded.ids[first:last], np.int32)
+
+    def tokens_before(self, piece: bytes, places: Sequence[int]) -> list[int]:
+        encoded = self._inner.encode(piece.decode(), add_special_tokens=False)
+        ends = [end for _, end in encoded.offsets]
+        return [bisect_right(ends, len(piece[:at].decode())) if at else 0 for at in places]
 
     def token_bytes(self, token: int, previous: int | None = None) -> bytes:
         symbol = self._inner.id_to_token(token) or ""
@@ -137,7 +168,7 @@ class SubwordTokenizer(Tokenizer):
         return self.unknown in ids or spelled.encode().lstrip(b" ") == piece.lstrip(b" ")
 
     def settings(self) -> dict[str, Any]:
-        return {"definition": self._definition}
+        return {"definition": self._definition} | ({"size": len(self)} if self._padded_to else {})
 
     def pieces(self, blocks: Iterable[bytes], name: str, encoding: str | None) -> Iterator[bytes]:
         bare = between_words(self._text(blocks, name, encoding), name)

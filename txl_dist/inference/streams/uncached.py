@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from txl_dist.config import EvalConfig
 from txl_dist.inference.streams.base import CHUNK, Stream
 from txl_dist.model import Memory, TransformerXL
+from txl_dist.model.sinks import Sinks
 
 
 class UncachedStream(Stream):
@@ -75,6 +76,11 @@ def _where(lanes: Tensor, chosen: Memory, other: Memory) -> Memory:
     lanes = lanes.to(chosen.filled.device)
     pairs = zip(chosen.rows, other.rows, strict=True)
     rows = tuple(a.where(lanes[:, None, None], b) for a, b in pairs)
+    if chosen.sinks and other.sinks:
+        tokens = chosen.sinks.tokens.where(lanes[:, None], other.sinks.tokens)
+        chosen = chosen._replace(
+            sinks=Sinks(tokens, chosen.sinks.age.where(lanes, other.sinks.age))
+        )
     return chosen._replace(rows=rows, filled=chosen.filled.where(lanes, other.filled))
 
 

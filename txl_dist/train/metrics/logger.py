@@ -11,7 +11,9 @@ from torch import Tensor
 from txl_dist.analysis.attention import Observation
 from txl_dist.checkpoint.run_dir import RunDir
 from txl_dist.cluster.group import Group
+from txl_dist.cluster.stop import STOP
 from txl_dist.config import Config, to_yaml
+from txl_dist.config.record import RunRecord
 from txl_dist.config.schedule import StepRange, learning_rate
 from txl_dist.console import log, survived
 from txl_dist.data.corpus import Corpus
@@ -19,8 +21,11 @@ from txl_dist.inference.evaluate import Score, in_metric
 from txl_dist.model.counts import training_flops_per_token
 from txl_dist.train.metrics.communication import CommunicationAdvice
 from txl_dist.train.metrics.throughput import ThroughputMeter, peak_flops, peak_memory_gib
+from txl_dist.train.metrics.trackers import TrackedRun, Tracker
 from txl_dist.train.metrics.writers import LogWriter
 from txl_dist.train.state import TrainState
+
+_PROGRESS = ("progress/wall_s", "progress/tokens")
 
 
 class MetricsLogger:
@@ -47,11 +52,14 @@ class MetricsLogger:
         self._unlogged_save_s = 0.0
         self._step_without_save_s = 0  # the latest logged step, if it has no perf/save_s yet
         self._logs: LogWriter
+        self._trackers: list[Tracker] = []
+        self._already_tracked = range(0)
         # What an earlier start logged at the step that this one resumes from.
         self.already_logged = group.run_on_rank0(lambda: self._open(config, steps, run_dir))
         # Times are of the steps that count: a killed start's lost steps and the wait are left out.
         self._started = time.monotonic() - self.already_logged.get("progress/wall_s", 0)
         self._last_progress = self.already_logged.get("step")
+        self._progress_values = {k: v for k, v in self.already_logged.items() if k in _PROGRESS}
         self._tokens_before = self.already_logged.get(
             "progress/tokens", steps.first * self._tokens_per_step
         )
@@ -73,9 +81,10 @@ class MetricsLogger:
         counters = state.counters()
         by_layer = state.engine.layer_norms
         layer_norms = by_layer.read(norm, self._group) if by_layer and norm is not None else {}
-        values = {
-            "train/loss": losses["loss"],
-            f"train/{self._metric}": in_metric(losses["loss"], self._metric),
+        values = {}
+        if (loss := losses.get("loss")) is not None:
+            values = {"train/loss": loss, f"train/{self._metric}": in_metric(loss, self._metric)}
+        values |= {
             **{f"auxiliary/{name}": value for name, value in losses.items() if name != "loss"},
             "optim/lr": lr,
             **({} if norm is None else {"optim/grad_norm": float(norm)}),
@@ -91,9 +100,9 @@ class MetricsLogger:
             self._unlogged_save_s = 0.0
         self._advice.observe(values["perf/step_s"])
         left = values["progress/left_s"] = self._seconds_left(step, values["perf/step_s"])
-        self._write(lambda: self._logs.scalars(step, values))
+        self._scalars(step, values)
         speed = f"{values['perf/tokens_per_s']:,.0f} tokens/s"
-        parts = [self._format(values, "train"), f"lr {lr:.3g}"]
+        parts = ["only prompts" if loss is None else self._format(values, "train"), f"lr {lr:.3g}"]
         parts += [] if norm is None else [f"norm {values['optim/grad_norm']:.3g}"]
         parts += [speed, f"{timedelta(seconds=round(left))} left"]
         _line(f"step {step:,}/{self._steps.total:,}: {'  '.join(parts)}")
@@ -118,13 +127,13 @@ class MetricsLogger:
         if score.no_bpb and not self._has_explained_bpb:
             self._has_explained_bpb = True
             log.info(f"There is no valid/bpb, since {score.no_bpb}.")
-        self._write(lambda: self._logs.scalars(step, values))
+        self._scalars(step, values | {"valid/tokens": score.tokens}, self._progress_values)
 
     def save_begun(self, step: int, seconds: float) -> None:
         """Logs how long the loop waited for a save: at this logged step, or else the next."""
         if step == self._step_without_save_s:
             self._step_without_save_s = 0
-            self._write(lambda: self._logs.scalars(step, {"perf/save_s": seconds}))
+            self._scalars(step, {"perf/save_s": seconds})
         else:
             self._unlogged_save_s += seconds
 
@@ -143,9 +152,9 @@ class MetricsLogger:
         def write() -> None:
             from txl_dist.analysis.plots import distance_plot  # matplotlib is slow to import
 
-            self._logs.scalars(step, {f"attention/{part}": v for part, v in seen.shares.items()})
             self._logs.image(step, "attention/by_distance", distance_plot(seen))
 
+        self._scalars(step, {f"attention/{part}": share for part, share in seen.shares.items()})
         self._write(write)
 
     def flush(self) -> None:
@@ -153,6 +162,10 @@ class MetricsLogger:
 
     def sync(self) -> None:
         self._write(lambda: self._logs.sync())
+
+    def close_trackers(self, ending: str) -> None:
+        for tracker in self._trackers:  # after a signal, the job is about to be killed
+            tracker.close(ending, seconds=5 if STOP.reason else 30)
 
     def describe_validation(self) -> str:
         """The result of the last step's validation, which an earlier start may have logged."""
@@ -169,6 +182,10 @@ class MetricsLogger:
             # At the next step, so that a restart replaces it.
             self._logs.text(steps.first + 1, "config", to_yaml(config))
             self._logs.hyperparameters(steps.first + 1, config.public().flat())
+            record = RunRecord.read(run_dir.path)
+            tracked = TrackedRun(record.tracked_as, run_dir.path.absolute(), config.public().flat())
+            self._trackers = [Tracker(name, tracked) for name in dict.fromkeys(config.log.trackers)]
+            self._already_tracked = range(steps.first + 1, record.tracked_up_to + 1)
         return self._logs.at_resumed_step
 
     def _progress(self, step: int) -> dict[str, float]:
@@ -177,7 +194,9 @@ class MetricsLogger:
             return {}
         self._last_progress = step
         tokens = self._tokens_before + (step - self._steps.first) * self._tokens_per_step
-        return {"progress/wall_s": time.monotonic() - self._started, "progress/tokens": tokens}
+        seconds = time.monotonic() - self._started
+        self._progress_values = {"progress/wall_s": seconds, "progress/tokens": tokens}
+        return self._progress_values
 
     def _seconds_left(self, step: int, step_s: float) -> float:
         """At the pace since this start's first logged step, with its saves and validations."""
@@ -200,6 +219,13 @@ class MetricsLogger:
             "perf/slowest_rank_lag_s": max(alone_s) - median_low(alone_s),
             "perf/peak_memory_gib": max(memories),
         }
+
+    def _scalars(
+        self, step: int, values: dict[str, float], repeated: dict[str, float] | None = None
+    ) -> None:
+        self._write(lambda: self._logs.scalars(step, values, repeated))
+        for tracker in () if step in self._already_tracked else self._trackers:
+            tracker.send(step, values)
 
     def _write(self, write: Callable[[], None]) -> None:
         if self._group.is_rank0:

@@ -43,11 +43,15 @@ class LogWriter:
         self._add_event(start)
         self._add_event(start)
 
-    def scalars(self, step: int, values: dict[str, float]) -> None:
+    def scalars(
+        self, step: int, values: dict[str, float], repeated: dict[str, float] | None = None
+    ) -> None:
+        """`repeated` are values of this step's earlier row, which a row must also have itself."""
         points = [Summary.Value(tag=tag, simple_value=value) for tag, value in values.items()]
         self._add_event(Event(step=step, summary=Summary(value=points)))
         # JSON has no NaN or infinity.
-        finite = {tag: value if math.isfinite(value) else None for tag, value in values.items()}
+        row = values | (repeated or {})
+        finite = {tag: value if math.isfinite(value) else None for tag, value in row.items()}
         self.write(json.dumps({"step": step, **finite}).encode() + b"\n", METRICS)
 
     def text(self, step: int, tag: str, text: str) -> None:

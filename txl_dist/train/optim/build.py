@@ -58,4 +58,15 @@ def build_checked(
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise UserError(f"{type(optimizer).__name__} needs a closure, which no step here has.")
+    if optim.only_compressors:
+        _fix_all_but(optimizer, set(model.get_submodule("compressors").parameters()))
     return optimizer
+
+
+def _fix_all_but(optimizer: torch.optim.Optimizer, trained: set[nn.Parameter]) -> None:
+    """Moves all other parameters into groups whose rate is 0."""
+    groups = []
+    for group in optimizer.param_groups:
+        groups.append(group | {"params": [p for p in group["params"] if p in trained]})
+        groups.append(group | {"params": [p for p in group["params"] if p not in trained], "lr": 0})
+    optimizer.param_groups = [group for group in groups if group["params"]]
