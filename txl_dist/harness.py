@@ -81,9 +81,10 @@ def _refuse_unanswerable(requests: Sequence[Any], scores: Sequence[Likelihood]) 
     """Among choices that are all impossible, the harness takes the first, which may be right."""
     choices = defaultdict(list)
     for request, score in zip(requests, scores, strict=True):
-        choices[request.task_name, request.doc_id].append(score)
+        if task := getattr(request, "task_name", None):  # a request made by hand needs only `args`
+            choices[task, request.doc_id].append(score)
     for (task, question), own in choices.items():
-        if task is not None and len(own) > 1 and set(own) == {IMPOSSIBLE}:
+        if len(own) > 1 and set(own) == {IMPOSSIBLE}:
             raise UserError(
                 f"The model can spell none of the choices of question {question} in {task}, so the "
                 "task has no honest accuracy. It needs a model of bytes or subwords."

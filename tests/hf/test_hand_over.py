@@ -109,6 +109,9 @@ def test_continuations_and_stop_strings(both):
 
     request = SimpleNamespace(args=("w1", {"until": ["never"], "max_gen_toks": 5}))
     assert TxlLM(own).generate_until([request]) == [own.generate("w1", 5, GREEDY)]
+    assert TxlLM(own).loglikelihood([SimpleNamespace(args=pairs[0])]) == own.loglikelihoods(
+        pairs[:1]
+    )
 
 
 def test_what_cannot_be_handed_over_is_refused(letters, txl, tmp_path, monkeypatch):
