@@ -119,9 +119,10 @@ def test_resized_memory_keeps_its_newest_rows():
 
 
 def test_only_the_lanes_with_non_finite_memory_are_emptied():
-    memory = tiny_model().empty_memory(2, 3).after(list(torch.randn(2, 2, 3, 16)))
+    empty = tiny_model().empty_memory(2, 3)
+    memory = empty.after(list(torch.randn(2, 2, 3, 16)))
     memory.rows[1][0, 1, 5] = torch.nan
-    buffer = MemoryBuffer(memory)
+    buffer = MemoryBuffer(empty)
     buffer.update(memory)
     cleared = buffer.memory
     assert cleared.filled.tolist() == [0, 3]

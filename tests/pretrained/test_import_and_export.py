@@ -14,6 +14,7 @@ from tests.support.pretrained import save_pretrained, their_losses, write_record
 from tests.support.ranks import command, train
 from tests.support.samples import logged, prose, saved_weights
 from txl_dist.checkpoint import format as model_format
+from txl_dist.config import load_config
 
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA_3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
@@ -90,6 +91,40 @@ def test_a_text_begins_with_the_token_that_the_model_expects(imported, tmp_path)
     assert drawn.tolist() == greedy[:, len(ids) :].tolist()
 
 
+@pytest.mark.parametrize("books", [1, 2])
+def test_text_cut_from_a_book_begins_with_that_token_too(books, imported, tmp_path):
+    texts = [{"text": prose(300, seed)} for seed in range(books)]
+    source = write_records(tmp_path / "books.jsonl", texts)
+    corpus, _ = txl_dist.prepare(source, out=tmp_path / "data", vocab=imported)
+    spelled = 0
+    for name in ("train", "valid", "test"):
+        split = corpus.split(name)
+        ids, starts = split.read(0, len(split)), split.starts(0, len(split))
+        assert starts.sum() == books and (starts == (ids == 0)).all()
+        assert (starts != split.counts(0, len(split))).all()
+        size = len(corpus.tokenizer.decode(ids[~starts].tolist()))
+        assert name == "train" or txl_dist.load(imported).score(split).bytes == pytest.approx(size)
+        spelled += size
+    assert spelled == sum(len(own["text"]) for own in texts)
+
+
+def test_a_lane_that_begins_within_a_book_has_that_token_before_it(imported, tmp_path):
+    (tmp_path / "book.txt").write_text(prose(2000))
+    corpus, _ = txl_dist.prepare(tmp_path / "book.txt", out=tmp_path / "data", vocab=imported)
+    keys = [f"run.init_from={imported}", f"data.path={corpus.folder}", f"run.dir={tmp_path}/run"]
+    keys += ["train.batch_size=2", "train.tgt_len=8", "train.mem_len=16", "train.steps=3"]
+    train(1, ["finetune", *keys, "optim.lr=0", "log.every=1", "eval.every=0"]).ok()
+
+    loader = txl_dist.LaneLoader(load_config(tmp_path / "run"), corpus, range(2), None)
+    batches = [loader.batch(step) for step in (1, 2, 3)]
+    lanes = torch.cat([batches[0]["tokens"][:, :1], *(own["targets"] for own in batches)], 1)
+    assert (lanes != 0).all()
+    theirs = AutoModelForCausalLM.from_pretrained(imported.with_name("source"))
+    losses = torch.stack([their_losses(theirs, [0, *lane.tolist()])[1:] for lane in lanes])
+    expected = losses.view(2, 3, 8).mean((0, 2)).tolist()
+    assert list(logged(tmp_path / "run").values()) == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -163,7 +198,7 @@ def test_compressors_train_alone_and_are_left_behind(ranks, options, imported, t
     assert after["compressors.0.strided.bias"].abs().min() > 0
     assert logged(run, "auxiliary/compression")[12] > 0 == logged(run, "optim/grad_norm")[1]
     exported = txl("export", run, "--format", "hf", "--out", tmp_path / "back").ok()
-    assert "Left behind" in exported.err and "compressors" in exported.err
+    assert "leaves out" in exported.err and "compressors" in exported.err
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The on-disk format of checkpoints and exported models. docs/formats.md describes it."""
+"""The on-disk format of checkpoints and exported models. docs/reference/formats.md describes it."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -64,6 +64,14 @@ def kind_in_replica(kind: str, replica: int) -> str:
     return f"{kind}.{replica}"
 
 
+def save_readable(
+    tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None
+) -> None:
+    """Writes a safetensors file with its folder's permissions, and not as a private file."""
+    save_file(tensors, path, metadata)
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
 def write_tensors(
     folder: Path, kind: str, tensors: Iterable[tuple[str, Tensor]], rank: int = 0
 ) -> dict[str, files.FileDigest]:
@@ -72,8 +80,7 @@ def write_tensors(
     for number, part in enumerate(in_parts(tensors)):
         path = folder / f"{kind}-{rank:05d}-{number:03d}.safetensors"
         try:
-            save_file(part, path)
-            path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
+            save_readable(part, path)
             digests[path.name] = files.file_digest(path)
         except (OSError, SafetensorError) as error:
             raise RunError(f"Could not write to {folder.parent}: {error}.") from None

@@ -4,13 +4,12 @@ from collections.abc import Iterable, Sequence
 from itertools import starmap
 from pathlib import Path
 
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig
 
 from txl_dist import files
 from txl_dist.checkpoint.export import finite_copy, mean_weights
-from txl_dist.checkpoint.format import SavedModel
+from txl_dist.checkpoint.format import SavedModel, save_readable
 from txl_dist.hf.model import TxlConfig, TxlForCausalLM, check_supported
 from txl_dist.hf.settings import stored_settings
 from txl_dist.hf.stock import write_stock
@@ -45,9 +44,8 @@ def _write_own(folder: Path, first: SavedModel, weights: Iterable[tuple[str, Ten
     )
     tensors = dict(starmap(finite_copy, weights))
     tensors |= {} if ranks is None else {"embedding.order.ranks": ranks}
-    path = folder / "model.safetensors"
-    save_file({f"model.{name}": x for name, x in tensors.items()}, path, {"format": "pt"})
-    path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
+    named = {f"model.{name}": tensor for name, tensor in tensors.items()}
+    save_readable(named, folder / "model.safetensors", {"format": "pt"})
     config.save_pretrained(folder)
     GenerationConfig(**special).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -4,13 +4,12 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig
 
 from txl_dist.checkpoint import llama
 from txl_dist.checkpoint.export import finite_copy
-from txl_dist.checkpoint.format import SavedModel, in_parts
+from txl_dist.checkpoint.format import SavedModel, in_parts, save_readable
 from txl_dist.config import Config
 from txl_dist.console import log
 from txl_dist.data.tokenizers.pretrained import read_settings
@@ -68,13 +67,12 @@ def _write_shards(folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
     number_of: dict[str, int] = {}
     size = count = 0
     for count, part in enumerate(in_parts(weights), start=1):
-        save_file(part, folder / str(count), {"format": "pt"})
+        save_readable(part, folder / str(count), {"format": "pt"})
         number_of |= dict.fromkeys(part, count)
         size += sum(weight.nbytes for weight in part.values())
     names = {n: f"model-{n:05d}-of-{count:05d}.safetensors" for n in range(1, count + 1)}
     for number, name in names.items():
-        path = (folder / str(number)).rename(folder / (name if count > 1 else "model.safetensors"))
-        path.chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
+        (folder / str(number)).rename(folder / (name if count > 1 else "model.safetensors"))
     if count > 1:
         places = {weight: names[number] for weight, number in number_of.items()}
         index = {"metadata": {"total_size": size}, "weight_map": places}
@@ -85,6 +83,6 @@ def _left_behind(config: Config) -> str:
     parts = ["the memory"] + ["its attention sinks"] * bool(config.model.sink_len)
     parts += ["the compressive memory with its compressors"] * bool(config.compress.cmem_len)
     return (
-        f"Left behind: {', '.join(parts)}. In transformers the model attends to the whole text "
-        "instead, so it gives the same scores only while a text fits in view here."
+        f"The export leaves out {' and '.join(parts)}. In transformers the model attends to the "
+        "whole text instead, so its scores differ on texts that are longer than the memory."
     )

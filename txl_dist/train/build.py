@@ -46,11 +46,12 @@ def build_state(run: ResolvedRun, placed: PlacedRun, group: Group) -> TrainState
         engine.load_state(WEIGHTS, weights)
 
     task = (run.components.task or Task)(config)
+    opening = run.corpus.tokenizer.opening_ids.tolist()
     state = TrainState(
         config,
         group,
         engine,
-        TrainStep(engine, task, config, group, placed.micro_batches),
+        TrainStep(engine, task, config, group, placed.micro_batches, opening),
         placed.loader,
         LossMonitor(config.train, config.log.every, len(run.corpus.tokenizer)),
         facts={

@@ -30,10 +30,11 @@ STEPS_AHEAD = 2  # of the GPU; any more would only delay a stop
 class MemoryBuffer:
     """A micro-batch's memory in one tensor, which is updated in place."""
 
-    def __init__(self, memory: Memory) -> None:
-        self.rows = torch.stack(memory.rows)
-        self.memory = deepcopy(memory._replace(rows=()))._replace(rows=self.rows.unbind())
+    def __init__(self, empty: Memory) -> None:
+        self.rows = torch.stack(empty.rows)
+        self.memory = deepcopy(empty._replace(rows=()))._replace(rows=self.rows.unbind())
         self.tensors = _beside_rows(self.memory)
+        self._when_empty = [own.clone() for own in self.tensors]
 
     def load(self, memory: Memory) -> None:
         self.rows.copy_(torch.stack(memory.rows))
@@ -45,8 +46,10 @@ class MemoryBuffer:
         torch.stack(memory.rows, out=self.rows)
         finite = self.rows.sum((0, 2, 3), dtype=torch.float32).isfinite()
         self.rows.masked_fill_(~finite[:, None, None], 0)
-        for own, new in zip(self.tensors, _beside_rows(memory), strict=True):
-            torch.mul(new, finite if new.ndim == 1 else finite[:, None], out=own)
+        for own, new, empty in zip(
+            self.tensors, _beside_rows(memory), self._when_empty, strict=True
+        ):
+            torch.where(finite if new.ndim == 1 else finite[:, None], new, empty, out=own)
 
 
 def _beside_rows(memory: Memory) -> list[Tensor]:
@@ -67,6 +70,7 @@ class TrainStep:
         config: Config,
         group: Group,
         micro_batches: Sequence[range],  # this rank's lanes
+        opening: Sequence[int] = (),  # the ids that a pretrained model expects before every text
     ) -> None:
         setup = engine.setup
         self._engine = engine
@@ -78,6 +82,11 @@ class TrainStep:
         self.memories: dict[range, MemoryBuffer] = {}
         for lanes in micro_batches:
             empty = engine.model.empty_memory(len(lanes), config.train.mem_len)
+            if empty.sinks and len(opening):  # a lane begins in the middle of a document
+                sinks = empty.sinks.after(
+                    torch.tensor([opening] * len(lanes)).to(empty.filled), None
+                )
+                empty = empty._replace(sinks=sinks)
             self.memories[lanes] = MemoryBuffer(empty.to(setup.device, empty.rows[0].dtype))
         self.tail_rows = (0,) * len(config.model.cutoffs)
         self._on_gpu = setup.device.type == "cuda"

@@ -50,7 +50,8 @@ def prepare_documents(
 ) -> tuple[Corpus, Tally]:
     """Writes the corpus. Each split has its documents in the order given."""
     with CORPUS.create(out, overwrite) as folder, Spool(vocabulary.dtype, folder) as spool:
-        catalog = Catalog(vocabulary.reader, documents.sources, documents.by_names)
+        reader = vocabulary.reader
+        catalog = Catalog(reader, documents.sources, documents.by_names)
         if separator:
             vocabulary.reserve(separator)
         own_bytes = tokenize(catalog.read(documents.each), vocabulary, spool, True, separator)
@@ -66,11 +67,11 @@ def prepare_documents(
             is_cut = plan.is_cut[numbers]
             whole_bytes = int(catalog.lengths[numbers[~is_cut]].sum())
             texts[name] = Text(
-                TokenRange(spool, _joined(spans, is_cut, numbers), between),
+                TokenRange(spool, _joined(spans, is_cut, numbers), between, reader.opening_ids),
                 None if own_bytes is None else whole_bytes,
                 TokenRange(spool, spans[is_cut]),
                 separator_tokens=len(between) * (len(numbers) - 1),
-                came_as_ids=vocabulary.reader.content == "ids",
+                came_as_ids=reader.content == "ids",
             )
         write_corpus(folder, texts, vocabulary, separator=separator)
     return Corpus(out), _tally(catalog, plan, parts)

@@ -69,11 +69,15 @@ class Spool:
 
 
 class TokenRange(NamedTuple):
-    """The parts of a spool that become one split, with `separator` between them."""
+    """The parts of a spool that become one split, with `separator` between them.
+
+    A part that is cut from the middle of a document gets the `opening` token, as documents have.
+    """
 
     spool: Spool
     parts: np.ndarray  # [n, 2]: where each starts and stops
     separator: np.ndarray = np.empty(0, np.uint8)
+    opening: np.ndarray = np.empty(0, np.uint8)
 
     @classmethod
     def whole(cls, spool: Spool) -> "TokenRange":
@@ -81,7 +85,9 @@ class TokenRange(NamedTuple):
 
     @property
     def length(self) -> int:
-        return int(np.diff(self.parts).sum()) + len(self.separator) * max(len(self.parts) - 1, 0)
+        separators = len(self.separator) * max(len(self.parts) - 1, 0)
+        openings = len(self.opening) * int(self._needs_opening().sum())
+        return int(np.diff(self.parts).sum()) + separators + openings
 
     def chunks(self, size: int) -> Iterator[Chunk]:
         """Of `size` tokens each, but for the last. Each part after the first begins a document."""
@@ -97,12 +103,21 @@ class TokenRange(NamedTuple):
         if length:
             yield _joined(held)
 
+    def _needs_opening(self) -> np.ndarray:
+        if not len(self.opening):
+            return np.zeros(len(self.parts), bool)
+        return ~np.isin(self.parts[:, 0], self.spool.starts)
+
     def _pieces(self, size: int) -> Iterator[Chunk]:
         counted = np.ones(len(self.separator), bool) if self.spool.has_prompts else None
         joint = Chunk(self.separator, np.array([len(self.separator)]), counted)
+        opening = Chunk(self.opening, np.array([0]), np.zeros(len(self.opening), bool))
+        needs_opening = self._needs_opening()
         for number, (start, stop) in enumerate(self.parts):
             if number:
                 yield joint
+            if needs_opening[number]:
+                yield opening
             for at in range(start, stop, size):
                 yield self.spool.read(at, min(at + size, stop))
 

@@ -81,9 +81,14 @@ class Tokenizer(ABC):
         """The text's ids, as int64."""
         return self.encode_bytes(as_bytes(piece)).astype(np.int64)
 
+    @cached_property
+    def opening_ids(self) -> np.ndarray:
+        """The id of the `opening` token, or nothing."""
+        return self.encode(self.opening) if self.opening else np.empty(0, np.int64)
+
     def with_opening(self, ids: np.ndarray) -> np.ndarray:
         """A text's ids after the `opening` token, if there is one and they lack it."""
-        first = self.encode(self.opening) if self.opening else ids[:0]
+        first = self.opening_ids
         return ids if np.array_equal(ids[: len(first)], first) else np.append(first, ids)
 
     def tokens_before(self, piece: bytes, places: Sequence[int]) -> list[int]:
@@ -164,7 +169,7 @@ class Tokenizer(ABC):
     def line_start(self) -> np.ndarray:
         """The context of a line's first token: a line end, or else a space, or else id 0."""
         if self.opening:
-            return self.encode(self.opening)
+            return self.opening_ids
         with suppress(UserError):
             if len(ids := self.line_end if len(self.line_end) else self.encode(b" ")):
                 return ids
