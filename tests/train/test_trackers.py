@@ -7,6 +7,7 @@ import struct
 import sys
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -104,6 +105,22 @@ def test_a_tracker_catches_up_after_a_fault_and_is_not_waited_for_if_it_hangs(
     tracker.close("FINISHED", seconds=0.1)
     assert sorted(sent) == [2, 3, 4]
     released.set()
+
+
+@pytest.mark.parametrize("refused", [None, 2])
+def test_a_tracker_says_at_the_end_if_it_lacks_a_step(refused, monkeypatch, tmp_path):
+    def send(step, values):
+        assert step != refused
+
+    warnings = []
+    client = SimpleNamespace(send=send, finish=lambda state: None)
+    monkeypatch.setitem(trackers.CLIENTS, "wandb", lambda run: client)
+    monkeypatch.setattr(trackers.log, "warning", warnings.append)
+    tracker = trackers.Tracker("wandb", trackers.TrackedRun("id", tmp_path, {}))
+    for step in (1, 2, 3):
+        tracker.send(step, {})
+    tracker.close("FINISHED", seconds=60)
+    assert any("has not got all of the logs" in own for own in warnings) == bool(refused)
 
 
 def test_a_tracker_that_is_not_installed_is_refused_before_training(

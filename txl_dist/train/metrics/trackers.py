@@ -104,6 +104,7 @@ class Tracker:
         self._client: Client | None = None
         self._calls: SimpleQueue[Call | None] = SimpleQueue()
         self._has_warned = False
+        self._has_sent_all = False
         self._is_closing = threading.Event()
         self._calls.put(lambda client: None)  # so that a wrong login shows at once
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -121,23 +122,25 @@ class Tracker:
         while self._thread.is_alive() and time.monotonic() < deadline:
             self._thread.join(0.1)
             PROGRESS.mark()
-        if not self._calls.empty():
+        if not self._has_sent_all:
             log.warning(f"{self._name} has not got all of the logs. The run folder has them.")
 
     def _work(self) -> None:
         """A call that fails is made again once a later one has got through."""
         failed: list[Call] = []
+        is_whole = True
         while call := self._calls.get():
             is_closing = self._is_closing.is_set()
             if self._succeeds(call):
                 for earlier in failed:
-                    self._succeeds(earlier)
+                    is_whole &= self._succeeds(earlier)
                 failed.clear()
             elif failed and is_closing:
                 return
             else:
                 failed.append(call)
                 self._is_closing.wait(SECONDS_TO_RETRY)
+        self._has_sent_all = is_whole and not failed
 
     def _succeeds(self, call: Call) -> bool:
         try:
