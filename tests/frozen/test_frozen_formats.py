@@ -111,6 +111,16 @@ def test_a_checkpoint_continues_its_recorded_curve(frozen, tmp_path):
         assert curve == pytest.approx(expected[f"{tag}_loss"], abs=1e-4)
 
 
+def test_replicas_with_sinks_continue_their_curve_from_within_an_exchange(tmp_path):
+    folder = HERE / "v3"
+    checkpoint = shutil.copytree(folder / "replicas", tmp_path / "checkpoints/step-00000005")
+    places = [f"data.path={folder / 'corpus-chat'}", f"run.dir={tmp_path}"]
+    train(2, [str(checkpoint / "config.yaml"), *places, "train.stop_at=null"]).ok()
+    expected = json.loads((folder / "expected.json").read_text())["replicas_train_loss"]
+    curve = {str(step): loss for step, loss in logged(tmp_path).items()}
+    assert curve == pytest.approx(expected, abs=1e-4)
+
+
 def test_the_best_checkpoint_may_be_of_any_version(frozen, tmp_path):
     folder, expected = frozen
     checkpoint = shutil.copytree(folder / "checkpoint", tmp_path / "checkpoints/step-00000006")
