@@ -20,7 +20,7 @@ from .errors import TxlError as TxlError
 from .inference.evaluate import Score as Score
 from .inference.generate import Sampling as Sampling
 from .inference.language_model import LanguageModel as LanguageModel
-from .inference.language_model import load as load
+from .inference.loading import load as load
 from .model import Memory as Memory
 from .model import MemoryTransformer as MemoryTransformer
 from .model import TransformerXL as TransformerXL

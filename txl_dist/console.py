@@ -68,6 +68,8 @@ def table(title: str, rows: Sequence[Mapping[str, object]], decimals: int = 2) -
     from rich import box, console, table, text
 
     def cell(value: object) -> text.Text:
+        if isinstance(value, bool):
+            return text.Text("yes" if value else "no")
         if isinstance(value, float):
             return text.Text(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{decimals}f}")
         return text.Text(f"{value:,}" if type(value) is int else str(value))

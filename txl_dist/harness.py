@@ -43,7 +43,7 @@ class TxlLM(LM):
         if impossible := scores.count(-math.inf):
             log.warning(
                 f"The model cannot spell {impossible:,} of the {len(scores):,} documents exactly, "
-                "so they have no probability, and no honest perplexity or bits per byte."
+                "so they have no probability, and the task has no perplexity or bits per byte."
             )
         return scores
 
@@ -87,7 +87,7 @@ def _refuse_unanswerable(requests: Sequence[Any], scores: Sequence[Likelihood]) 
         if len(own) > 1 and set(own) == {IMPOSSIBLE}:
             raise UserError(
                 f"The model can spell none of the choices of question {question} in {task}, so the "
-                "task has no honest accuracy. It needs a model of bytes or subwords."
+                "task cannot be scored. It needs a model of bytes or subwords."
             )
 
 

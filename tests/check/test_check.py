@@ -87,4 +87,4 @@ def test_a_node_that_hangs_is_named(tmp_path):
 @pytest.mark.gpu
 def test_a_gpu_passes_at_a_presets_shape(tmp_path):
     outcome = on_ranks(1, main, ["check", "enwik8_24l", f"run.dir={tmp_path}"]).ok()
-    assert "matches plain attention" in outcome.out and "CUDA graphs" in outcome.out
+    assert "compared with plain attention" in outcome.out and "CUDA graphs" in outcome.out

@@ -41,7 +41,7 @@ def test_optional_keys_can_be_cleared():
         ("model.n_layers=2", "Did you mean 'model.n_layer'"),
         ("modle.d_model=2", "Did you mean 'model.d_model'"),
         ("lr=1", "Did you mean 'optim.lr'"),
-        ("model.class=x", "model.class.*docs/config.md lists"),
+        ("model.class=x", "model.class.*docs/reference/config.md lists"),
         ("train.steps=1.25e1", "valid integer"),
         ("run.dir=", "it should have at least 1 character"),
         ("train.steps", "key=value"),

@@ -1,6 +1,7 @@
 import json
 import re
 
+import psutil
 import pytest
 import torch
 
@@ -37,7 +38,9 @@ def test_the_default_slurm_job(plan):
 def test_the_busiest_gpu_sets_the_pace_when_lanes_do_not_divide(plan):
     found = plan("enwik8_24l", "--gpus", 24)
     assert (found["lanes_per_gpu"], found["micro_batch_size"]) == (3, 3)
-    assert found["warnings"] == ["22 GPUs would be as fast: the busiest would also have 3 lanes."]
+    assert found["warnings"] == [
+        "22 GPUs would be as fast, since the busiest would also have 3 lanes."
+    ]
     on_32 = plan("enwik8_24l", "--gpus", 32)["estimated_step_s"]["compute"]
     assert found["estimated_step_s"]["compute"] == pytest.approx(1.5 * on_32)
 
@@ -84,6 +87,14 @@ def test_on_a_slow_network_it_advises_fewer_nodes_or_replicas(plan, txl):
     assert replicas["bytes_per_step"] == pytest.approx(within + between)
     assert "train.replicas=nodes would give" in txl("plan", *slow).ok().out
     txl("plan", *slow, "train.replicas=3").refused("does not divide the 32")
+
+
+def test_a_plan_for_cpus_has_their_figures_and_does_not_speak_of_gpus(plan, txl):
+    arguments = ["enwik8_12l", "--cpu", "--gpus", 16]
+    assert "GPU" not in txl("plan", *arguments).ok().out
+    hardware = plan(*arguments)["hardware"]
+    assert hardware["tflops"] < 1 and hardware["capacity"] <= psutil.virtual_memory().total / 8
+    txl("plan", *arguments, "--gpu", "h100").refused("--gpu and --cpu")
 
 
 def test_cards_by_name(plan, txl):

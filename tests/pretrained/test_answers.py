@@ -71,7 +71,10 @@ def test_every_kind_of_file_and_any_field_names_give_the_same_corpus(imported, t
         ["a.json", "--prompt-field", "q", "--text-field", "a.text"],
     ):
         out = ["--out", tmp_path / "other", "--overwrite", "--vocab", imported]
-        assert "of them predicted" in txl("prepare", tmp_path / name, *options, *out).ok().out
+        assert (
+            "of them targets of the loss"
+            in txl("prepare", tmp_path / name, *options, *out).ok().out
+        )
         assert Corpus(tmp_path / "other").fingerprint == expected.fingerprint
 
 

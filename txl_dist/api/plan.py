@@ -4,17 +4,20 @@ import math
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from txl_dist import files
 from txl_dist.api.arguments import checked_arguments
 from txl_dist.checkpoint.compatibility import with_shape_of
 from txl_dist.checkpoint.store import open_model
+from txl_dist.cluster.group import capacity_of
 from txl_dist.config import Config, build_config, load_config
 from txl_dist.data.corpus import CORPUS, Corpus
 from txl_dist.data.locate import BUILTIN, open_data
 from txl_dist.errors import UserError
 from txl_dist.planning import report
 from txl_dist.planning.budget import in_steps, passes_by_corpus
-from txl_dist.planning.cards import hardware_of
+from txl_dist.planning.cards import cpu_hardware, hardware_of
 from txl_dist.planning.memory import Placement
 from txl_dist.planning.traffic import Hardware
 
@@ -44,10 +47,10 @@ def plan(
         gpus_per_node: The ranks on each node.
         network: Each node's link to the others in Gbit/s; by default 3,200.
         gpu_memory: Each GPU's memory in GiB, in place of the card's.
-        tflops: The rate that a GPU sustains, likewise.
-        bandwidth: Each GPU's link within its node in GB/s, likewise.
-        price: Of a GPU-hour, to estimate the cost.
-        cpu: Plans for CPU ranks instead.
+        tflops: The TFLOP/s that a GPU sustains, in place of the card's.
+        bandwidth: Each GPU's link within its node in GB/s, in place of the card's.
+        price: The price of one GPU for one hour, to estimate the cost.
+        cpu: Plans for ranks on CPUs, which share as much memory as this machine has.
         trust_code: Imports the layer that a stored model or run names.
 
     Returns:
@@ -73,7 +76,12 @@ def plan(
     precision: str = complete.engine.precision
     if precision == "auto":
         precision = "fp32" if cpu else "bf16"
-    card = hardware_of(gpu)
+    if cpu and gpu:
+        raise UserError("--gpu and --cpu both name the hardware. Give one.")
+    ranks_per_node = min(gpus, gpus_per_node)
+    card = (
+        cpu_hardware(capacity_of(torch.device("cpu"), ranks_per_node)) if cpu else hardware_of(gpu)
+    )
     hardware = Hardware(
         tflops or card.tflops,
         bandwidth or card.bandwidth,

@@ -16,7 +16,7 @@ Several = Annotated[tuple[Any, ...], BeforeValidator(_as_several)]  # of names; 
 
 
 class Reading(BaseModel):
-    """How a user's files are read. docs/data.md describes each option."""
+    """How a user's files are read. docs/reference/data.md has the rules."""
 
     model_config = ConfigDict(extra="forbid")
 

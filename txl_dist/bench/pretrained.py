@@ -23,7 +23,7 @@ from txl_dist.data.prepare.vocabulary import IdsVocabulary
 from txl_dist.data.sources.documents import Document
 from txl_dist.errors import needing_extra
 from txl_dist.inference.generate import Sampling, generate
-from txl_dist.inference.language_model import load
+from txl_dist.inference.loading import load
 from txl_dist.train import train
 from txl_dist.train.metrics.throughput import peak_memory_gib
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from txl_dist.bench.runner import Workload
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config, override
-from txl_dist.inference.language_model import frozen_model, inference_attention
+from txl_dist.inference.loading import frozen_model, inference_attention
 from txl_dist.inference.streams import CHUNK, Stream, open_stream
 from txl_dist.inference.streams.decoder import decoder_for
 from txl_dist.model import TransformerXL

@@ -11,7 +11,7 @@ from txl_dist.bench.workloads import random_tokens, trainable
 from txl_dist.check.findings import Finding
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config, EvalConfig, build_config
-from txl_dist.inference.language_model import inference_shape
+from txl_dist.inference.loading import inference_shape
 from txl_dist.inference.streams import open_stream
 from txl_dist.model import TransformerXL
 from txl_dist.model.ops import DTYPES, resolve_precision
@@ -58,9 +58,9 @@ def check_attention(config: Config, device: torch.device) -> Finding:
     shapes = [training_shape(config, dtype), inference_shape(config, device)]
     shapes = [shape for shape in shapes if kernel_applies(device.type, shape.dtype, shape.width)]
     if config.model.requested_attention not in ("auto", "triton") or not shapes:
-        return Finding("not used")
+        return Finding("not used with this device and config")
     failures = (run_trial(shape, device, use_cache=False).failure for shape in shapes)
-    return Finding("matches plain attention", next(filter(None, failures), None))
+    return Finding("compared with plain attention", next(filter(None, failures), None))
 
 
 class _Trained(NamedTuple):
@@ -100,7 +100,9 @@ def check_inference(config: Config, device: torch.device) -> Finding:
     # In other pieces than the segments, so that a row's place in a call cannot matter.
     pieces = ids.tensor_split([1, train.tgt_len + 1], dim=1)
     cached = torch.cat([stream.read(own) for own in pieces if own.numel()], 1)[:, train.tgt_len :]
-    return Finding("matches the forward pass", _compare("output", cached, plain, "fp32"))
+    return Finding(
+        "compared with the training forward pass", _compare("output", cached, plain, "fp32")
+    )
 
 
 def _train(config: Config, group: Group) -> _Trained:
@@ -138,4 +140,4 @@ def _compare(name: str, fast: Tensor, plain: Tensor, precision: str) -> str | No
     error = float((fast.float() - plain).norm() / plain.norm().clamp(min=1e-12))
     if error <= TOLERANCE[precision]:
         return None
-    return f"its {name} is off by {error:.2g} of the plain path's."
+    return f"its {name} is off by {error:.1%} from what the plain implementation gives."

@@ -48,7 +48,7 @@ def run_check(name: str, check: Callable[[], Finding], group: Group, unit: str =
     warnings = []
     if speeds := {who: found.speed for who, found in findings.items() if found.speed}:
         typical = median_high(speeds.values())
-        parts.append(f"{typical:.3g} {unit}, slowest {min(speeds.values()):.3g}")
+        parts.append(f"median {typical:.3g} {unit}, slowest {min(speeds.values()):.3g}")
         warnings = [
             f"{who} is slow: {speed:.3g} {unit}, against {typical:.3g}"
             for who, speed in speeds.items()

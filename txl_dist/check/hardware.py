@@ -46,7 +46,7 @@ def check_collectives(group: Group) -> Finding:
     """An all-gather, which shows whose data arrives wrong, and an all-reduce. In GB/s sent."""
     size = group.world_size
     if size == 1:
-        return Finding("one rank, so none is needed")
+        return Finding("skipped, since there is only one rank")
     pattern = torch.arange(1 << 16, device=group.device).remainder(251).float()
     received = [torch.empty_like(pattern) for _ in range(size)]
     dist.all_gather(received, pattern + group.rank)
@@ -72,14 +72,14 @@ def check_within_nodes(group: Group) -> Finding:
     """An all-reduce among each node's ranks, without the network. In GB/s sent."""
     peers = Peers.among(group.ranks_by_node)
     if peers.size == 1:
-        return Finding("one rank on a node")
+        return Finding("skipped, since each node has only one rank")
     return Finding("all-reduce on each node", None, _bandwidth(group.device, peers))
 
 
 def check_links(group: Group) -> Finding:
     """Each rank's better speed with two partners, so a slow node does not make others look so."""
     if group.world_size < 3:
-        return Finding("fewer than 3 ranks, so none can be singled out")
+        return Finding("skipped, since finding a slow link takes at least 3 ranks")
     # Neighbours in this order are on different nodes, if there are several.
     per_node = max(group.gather(group.local_world_size))
     ring = sorted(range(group.world_size), key=lambda rank: rank % per_node)
@@ -159,8 +159,10 @@ def check_lock(folder: Path, group: Group) -> Finding:
     for descriptor in descriptors:
         os.close(descriptor)
     if holds and unaware is None:
-        return Finding("holds on all ranks")
-    return Finding(f"does not reach {group.names[unaware or 0]}; runs use the file's time instead")
+        return Finding("a lock taken by rank 0 is seen by all ranks")
+    return Finding(
+        f"{group.names[unaware or 0]} does not see locks, so runs use a timestamp instead"
+    )
 
 
 def _bandwidth(device: torch.device, peers: Peers) -> float:

@@ -123,7 +123,7 @@ def _warn_of_a_higher_rate(before: Config, config: Config, step: int) -> None:
         advice = "With optim.schedule=wsd, a run can be extended without that."
         if held and held > 0:
             saved = steps_in_update(before.optim, held, before.train.steps)[-1]
-            advice = f"run.resume_from={saved} goes on from before the decay instead."
+            advice = f"run.resume_from={saved} would go on from before the decay, and avoid that."
         log.warning(
             f"The longer schedule lifts the learning rate from {old:.2g} to {new:.2g} in one step. "
             + advice

@@ -92,7 +92,7 @@ def _within_the_run(
         if not done or done["skip_steps"] != run.skip_steps:
             return Resume(latest, False, run.skip_steps, request)
     if run.resume_from is None or request == done:
-        log.info("This run has already made that rewind or skip, and goes on from where it is.")
+        log.info("run.resume_from and run.skip_steps were already applied, so the run goes on.")
         return Resume(latest, request=done)
     step = run.resume_from
     folder = group.run_on_rank0(lambda: store.find(step))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 from txl_dist import console, urls
@@ -87,6 +88,14 @@ def _dispatch(argv: list[str]) -> int:
     name, *arguments = argv
     if name not in COMMANDS:
         raise UserError(f"There is no command '{name}'. {did_you_mean(name, COMMANDS)}")
+    command, parser = load_command(name)
+    if name == "lm-eval":  # all but its own arguments go to the harness
+        return command.run(*parser.parse_known_args(arguments)) or 0
+    return command.run(parser.parse_intermixed_args(arguments)) or 0
+
+
+def load_command(name: str) -> tuple[ModuleType, argparse.ArgumentParser]:
+    """A command's module, and the parser of its arguments."""
     command = import_module(f"{__name__}.{COMMANDS[name]}")
     parser = _Parser(
         prog=f"txl {name}",
@@ -95,9 +104,7 @@ def _dispatch(argv: list[str]) -> int:
         allow_abbrev=False,
     )
     command.add_arguments(parser)
-    if name == "lm-eval":  # all but its own arguments go to the harness
-        return command.run(*parser.parse_known_args(arguments)) or 0
-    return command.run(parser.parse_intermixed_args(arguments)) or 0
+    return command, parser
 
 
 def _overview() -> str:
@@ -106,5 +113,5 @@ def _overview() -> str:
         summary = (import_module(f"{__name__}.{module}").__doc__ or "").partition("\n")[0]
         lines.append(f"  {name:<10} {summary}")
     return "\n".join(
-        [*lines, "", "txl COMMAND --help describes each, and txl --version names the release."]
+        [*lines, "", "Run `txl COMMAND --help` for a command's options, or `txl --version`."]
     )

@@ -33,8 +33,9 @@ def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "settings",
         nargs="*",
-        metavar="[CONFIG] key=value",
-        help="a preset, a YAML file or a run folder (default: demo), then keys to override",
+        metavar="CONFIG | key=value",
+        help="a preset's name, a YAML file or a run folder (default: demo), and then any keys to "
+        "override, such as train.steps=100",
     )
     add_trust_code(parser)
 
@@ -43,7 +44,7 @@ def add_trust_code(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust-code",
         action="store_true",
-        help="import the layer or optimizer that a stored model or run names",
+        help="allow a stored model or run to import the custom layer or optimizer that it names",
     )
 
 
@@ -67,25 +68,29 @@ def add_reading(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--encoding",
         metavar="NAME",
-        help="for text that is not UTF-8",
+        help="the encoding of text that is not UTF-8, such as utf-16 or cp1252",
     )
     parser.add_argument(
         "--text-field",
         action="append",
         metavar="NAME",
-        help="in JSON, Parquet, CSV or a WebDataset; a path such as doc.text; repeatable",
+        help="the field or column that holds the text in JSON, Parquet, CSV or a WebDataset "
+        "(default: text); doc.text names a nested field; repeat it to join several",
     )
     parser.add_argument(
         "--prompt-field",
         action="append",
         metavar="NAME",
-        help="a field that comes before the text, and is read but neither trained on nor scored",
+        help="a field that comes before the text, which the model reads but is neither trained nor "
+        "scored on",
     )
     parser.add_argument(
-        "--skip-bad-records", action="store_true", help="count bad records and clips, and go on"
+        "--skip-bad-records",
+        action="store_true",
+        help="skip and count malformed records and sound files, instead of stopping at the first",
     )
     parser.add_argument(
-        "--raw", action="store_true", help="read JSON and binary files as they are, as text"
+        "--raw", action="store_true", help="read JSON, tables and binary files as plain text"
     )
 
 
@@ -95,8 +100,16 @@ def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 
 def add_out(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    parser.add_argument("--out", type=files.output_path, required=required, metavar="DIR")
-    parser.add_argument("--overwrite", action="store_true", help="replace an earlier result in DIR")
+    parser.add_argument(
+        "--out",
+        type=files.output_path,
+        required=required,
+        metavar="DIR",
+        help="the folder to create",
+    )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace an earlier result in that folder"
+    )
 
 
 def check_out_file(path: Path, source: str | None) -> None:
@@ -113,24 +126,44 @@ def print_json(values: Any) -> None:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint or an export")
     parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="eval.key=value", help="see docs/config.md"
+        "model",
+        metavar="MODEL",
+        help="a run folder, a checkpoint, or an exported or imported model",
+    )
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="eval.key=value",
+        help="evaluation settings to change, such as eval.mem_len=256",
     )
     add_model_options(parser)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--best", action="store_true", help="a run's best checkpoint instead of its newest"
+        "--best",
+        action="store_true",
+        help="use the run's checkpoint with the lowest validation loss, instead of its newest",
     )
     add_trust_code(parser)
 
 
 def add_text(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--split", choices=["valid", "test"], help="default: valid")
-    parser.add_argument("--data", metavar="DIR", help="a corpus other than the one trained on")
-    parser.add_argument("--text", metavar="FILE", help="this file instead of a split")
+    parser.add_argument(
+        "--split",
+        choices=["valid", "test"],
+        help="the split of the corpus to read (default: valid)",
+    )
+    parser.add_argument(
+        "--data",
+        metavar="DIR",
+        help="read this prepared corpus, instead of the one that the model was trained on",
+    )
+    parser.add_argument(
+        "--text", metavar="FILE", help="read this file, instead of a prepared corpus"
+    )
     add_reading(parser)
 
 
@@ -139,7 +172,7 @@ def open_language_model(
 ) -> "LanguageModel":
     from txl_dist.checkpoint.store import open_model
     from txl_dist.cluster.group import Group
-    from txl_dist.inference.language_model import from_saved
+    from txl_dist.inference.loading import from_saved
 
     changes = parse_overrides(overrides)
     for key in changes.keys() & FIELDS.keys() - {"model.attention", "model.sink_len"}:

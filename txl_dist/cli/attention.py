@@ -1,4 +1,8 @@
-"""Draw where a model attends: by head and distance, one head's map, and its score's four terms."""
+"""Draw where a model attends.
+
+It draws the mean attention by head and distance, one head's map over a segment, and that head's
+score split into the paper's four terms.
+"""
 
 import argparse
 from pathlib import Path
@@ -18,17 +22,29 @@ from txl_dist.cli.arguments import (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_text(parser)
-    parser.add_argument("--layer", type=whole_number(0), help="from 0 (default: the last)")
-    parser.add_argument("--head", type=whole_number(0), default=0, help="from 0 (default: 0)")
     parser.add_argument(
-        "--segments", type=whole_number(1), default=8, help="to average over (default: 8)"
+        "--layer",
+        type=whole_number(0),
+        help="the layer to draw, counted from 0 (default: the last)",
+    )
+    parser.add_argument(
+        "--head",
+        type=whole_number(0),
+        default=0,
+        help="the head to draw, counted from 0 (default: 0)",
+    )
+    parser.add_argument(
+        "--segments",
+        type=whole_number(1),
+        default=8,
+        help="how many segments to average over (default: 8)",
     )
     parser.add_argument(
         "--out",
         type=files.output_path,
         default=Path("attention"),
         metavar="DIR",
-        help="default: attention",
+        help="the folder for the images and their arrays (default: attention)",
     )
 
 

@@ -1,13 +1,15 @@
-"""Time training, evaluation and generation beside transformers and the plain implementation.
+"""Measure the speed of txl_dist, and compare it with transformers.
 
-With no task, a CPU times training, and a GPU checks its kernel and times training and evaluation.
-Under a launcher with several ranks it reports scaling. `kernels` compiles the GPU kernels, with
-no GPU needed, and shows their registers and spills. `host` shows the host's time in a training
-step by phase, with its operator calls, collectives, bytes sent and reads from the device.
-`goodput` trains on two ranks under torchrun while it kills one again and again, and compares the
-progress and the losses with an undisturbed run's. `scaling` trains on two hosts in network
-namespaces, which needs root, and draws efficiency against the bandwidth of their link.
-`pretrained` generates and fine-tunes with --model on a CPU, beside transformers.
+With no task, it times training. On a GPU it then also checks the kernel and times evaluation.
+Under a launcher with several ranks, it reports how well training scales. The tasks are:
+
+    train, evaluate, generate   time that work beside transformers and plain attention
+    sliding      compares evaluation with memory against a sliding window without it
+    host         shows where Python's time goes in a training step
+    kernels      compiles the GPU kernels and shows their registers, without a GPU
+    goodput      kills a rank again and again, and shows how much progress the run keeps
+    scaling      trains on two simulated hosts over ever slower links, which needs root
+    pretrained   generates and fine-tunes with --model, beside transformers
 """
 
 import argparse
@@ -33,40 +35,86 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "what",
         nargs="*",
-        metavar="[TASK] key=value",
-        help=f"any of {', '.join(TASKS)}; and config keys (train.batch_size is for each rank)",
+        metavar="TASK | key=value",
+        help="the tasks to run, and any keys to override; here train.batch_size counts one rank's "
+        "lanes",
     )
-    parser.add_argument("--config", action="append", help="a preset or YAML file; repeatable")
-    parser.add_argument("--rounds", type=whole_number(1), default=5)
-    parser.add_argument("--threads", type=whole_number(1), default=1)
+    parser.add_argument(
+        "--config", action="append", help="a preset or YAML file to time; repeat it for several"
+    )
+    parser.add_argument(
+        "--rounds",
+        type=whole_number(1),
+        default=5,
+        help="how many rounds to take the median of (default: 5)",
+    )
+    parser.add_argument(
+        "--threads",
+        type=whole_number(1),
+        default=1,
+        help="the CPU threads for each implementation (default: 1)",
+    )
     peer = parser.add_mutually_exclusive_group()
-    peer.add_argument("--no-peer", action="store_true", help="leave transformers out")
     peer.add_argument(
-        "--peer-python", metavar="PATH", help="an interpreter that has it, instead of installing it"
+        "--no-peer", action="store_true", help="leave transformers out of the comparison"
+    )
+    peer.add_argument(
+        "--peer-python",
+        metavar="PATH",
+        help="a Python that has transformers 4.37.2, which is otherwise installed on first use",
     )
     parser.add_argument(
-        "--no-plain", action="store_true", help="leave the plain implementation out"
-    )
-    parser.add_argument("--target", action="append", choices=["sm_80", "sm_90"], help="for kernels")
-    parser.add_argument(
-        "--head-width", action="append", type=int, choices=range(1, 257), metavar="D",
-        help="for kernels; default: those of the presets",
-    )  # fmt: skip
-    parser.add_argument("--kills", type=whole_number(1), default=3, help="for goodput; default: 3")
-    parser.add_argument(
-        "--kill-every", type=whole_number(1), default=60, metavar="SECONDS", help="default: 60"
+        "--no-plain",
+        action="store_true",
+        help="leave txl_dist's plain attention out of the comparison",
     )
     parser.add_argument(
-        "--mbit", action="append", type=whole_number(1), metavar="RATE",
-        help=f"for scaling; repeatable; default: {', '.join(map(str, RATES))}",
-    )  # fmt: skip
-    parser.add_argument(
-        "--out", type=files.output_path, default="scaling.png", metavar="PNG", help="for scaling"
+        "--target",
+        action="append",
+        choices=["sm_80", "sm_90"],
+        help="for kernels: the GPU architecture to compile for (default: both)",
     )
     parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M", help="for pretrained; default: %(default)s"
+        "--head-width",
+        action="append",
+        type=int,
+        choices=range(1, 257),
+        metavar="D",
+        help="for kernels: a head width to compile for (default: those of the presets)",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object for each row")
+    parser.add_argument(
+        "--kills",
+        type=whole_number(1),
+        default=3,
+        help="for goodput: how many times to kill a rank (default: 3)",
+    )
+    parser.add_argument(
+        "--kill-every",
+        type=whole_number(1),
+        default=60,
+        metavar="SECONDS",
+        help="for goodput: the time between kills (default: 60)",
+    )
+    parser.add_argument(
+        "--mbit",
+        action="append",
+        type=whole_number(1),
+        metavar="RATE",
+        help=f"for scaling: a link rate to try (default: {', '.join(map(str, RATES))})",
+    )
+    parser.add_argument(
+        "--out",
+        type=files.output_path,
+        default="scaling.png",
+        metavar="PNG",
+        help="for scaling: the plot to write (default: scaling.png)",
+    )
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M",
+        help="for pretrained: the model to time (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print each row as a JSON object")
     add_local_rank(parser)
 
 

@@ -1,7 +1,7 @@
-"""Group runs that differ only in their seed, and give each group's mean and spread.
+"""Compare the validation scores of runs, averaged over their seeds.
 
-The scores are those of the latest validation that all runs of a group have made. The spread is the
-standard deviation over the seeds. A run that has diverged is counted, but has no part in the mean.
+Runs that differ only in their seed form a group. Its score is the mean and the standard deviation
+at the latest step that all of its runs have validated. Diverged runs are counted separately.
 """
 
 import argparse
@@ -13,14 +13,14 @@ from txl_dist.cli.arguments import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="the run folders to compare")
     parser.add_argument(
         "--out",
         type=files.output_path,
         metavar="DIR",
-        help="for table.csv, and plots of the loss against tokens and against time",
+        help="the folder for table.csv, and for plots of the loss against tokens and against time",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object for each group")
+    parser.add_argument("--json", action="store_true", help="print each group as a JSON object")
 
 
 def run(args: argparse.Namespace) -> None:

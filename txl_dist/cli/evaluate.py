@@ -1,8 +1,8 @@
 """Score a model on a split of a corpus, or on any text.
 
-The first token is context, and every other is scored once. Under a launcher, the ranks share
-the eval.lanes pieces of the text, and the result stays the same. A list of lengths, such as
-eval.mem_len=0,64,256, scores the text at each.
+Every token but the first is scored once. A list of lengths, such as eval.mem_len=0,64,256, scores
+the text at each of them. Under a launcher, set eval.lanes to at least the number of ranks, so that
+they can share the work. The score stays the same.
 """
 
 import argparse
@@ -31,24 +31,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_text(parser)
     parser.add_argument(
-        "--lines", action="store_true", help="score each line of --text alone; prints JSON Lines"
+        "--lines",
+        action="store_true",
+        help="score each line of --text on its own, and print the scores as JSON Lines",
     )
     parser.add_argument(
         "--per-token",
         type=files.output_path,
         metavar="FILE",
-        help="write each token's loss, as JSON Lines",
+        help="write each token's loss to this file, as JSON Lines",
     )
     parser.add_argument(
-        "--by-position", action="store_true", help="give the loss by position in the document"
+        "--by-position",
+        action="store_true",
+        help="also give the mean loss by how far a token lies into its document",
     )
     parser.add_argument(
         "--out",
         type=files.output_path,
         metavar="DIR",
-        help="for the CSV files and the plots of --by-position, or of a list of lengths",
+        help="with --by-position or a list of lengths, the folder for the tables and plots",
     )
-    parser.add_argument("--json", action="store_true", help="print one JSON object for each score")
+    parser.add_argument("--json", action="store_true", help="print each score as a JSON object")
     add_local_rank(parser)
 
 

@@ -1,4 +1,4 @@
-"""Write a small folder with a model's weights, config and vocabulary."""
+"""Write a model's weights, config and vocabulary to a folder that stands on its own."""
 
 import argparse
 
@@ -12,15 +12,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "models",
         nargs="+",
         metavar="MODEL",
-        help="a run folder, a checkpoint or an export; the weights of several are averaged",
+        help="a run folder, a checkpoint or an exported model; if you name several, their weights "
+        "are averaged",
     )
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--best", action="store_true", help="a run's best checkpoint")
     which.add_argument(
-        "--average", type=whole_number(1), metavar="N", help="a run's N newest checkpoints"
+        "--best",
+        action="store_true",
+        help="export the run's checkpoint with the lowest validation loss, instead of its newest",
+    )
+    which.add_argument(
+        "--average",
+        type=whole_number(1),
+        metavar="N",
+        help="average the weights of the run's N newest checkpoints",
     )
     parser.add_argument(
-        "--format", choices=["txl", "hf"], default="txl", help="hf is for transformers"
+        "--format",
+        choices=["txl", "hf"],
+        default="txl",
+        help="txl (the default) opens in txl_dist, and hf in transformers",
     )
     add_trust_code(parser)
     add_out(parser)

@@ -1,4 +1,4 @@
-"""Write a model's hidden state for each token of a text, as one .npy array [tokens, d_model]."""
+"""Write the hidden state of each token of a text to a .npy file."""
 
 import argparse
 
@@ -19,8 +19,14 @@ from txl_dist.errors import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add_text(parser)
-    parser.add_argument("--out", type=files.output_path, required=True, metavar="FILE.npy")
-    parser.add_argument("--layer", type=whole_number(0), help="from 0 (default: the last)")
+    parser.add_argument(
+        "--out", type=files.output_path, required=True, metavar="FILE.npy", help="the file to write"
+    )
+    parser.add_argument(
+        "--layer",
+        type=whole_number(0),
+        help="the layer whose output is written, counted from 0 (default: the last)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Continue a prompt, and print or write the continuation alone."""
+"""Generate text, sound or token ids that continue a prompt."""
 
 import argparse
 import os
@@ -35,37 +35,75 @@ _SOUND_SUFFIXES = (".wav", ".flac")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     prompt = parser.add_mutually_exclusive_group()
-    prompt.add_argument("--prompt", default="", metavar="TEXT", help="default: a line end")
     prompt.add_argument(
-        "--prompt-file", metavar="FILE", help="text, sound or .npy, as the model reads"
+        "--prompt", default="", metavar="TEXT", help="the text to continue (default: a line end)"
+    )
+    prompt.add_argument(
+        "--prompt-file",
+        metavar="FILE",
+        help="a file to continue: text, sound or a .npy array, whichever the model reads",
     )
     parser.add_argument(
-        "--chat", action="store_true", help="answer --prompt as a user's message, and then stop"
+        "--chat",
+        action="store_true",
+        help="put --prompt into the model's chat template as a user's message, and stop after the "
+        "answer",
     )
     parser.add_argument(
-        "--tokens", type=whole_number(0), metavar="N", help="default: 200, or a second of sound"
+        "--tokens",
+        type=whole_number(0),
+        metavar="N",
+        help="how many tokens to generate (default: 200, or one second of sound)",
     )
     parser.add_argument(
         "--top-k",
         type=whole_number(0),
         metavar="K",
-        help="0 keeps all; default: 40 for text, else 0",
+        help="draw only from the K likeliest tokens; 0 allows all (default: 40 for text, and "
+        "otherwise 0)",
     )
-    parser.add_argument("--top-p", type=float, default=1.0, metavar="P")
-    parser.add_argument("--temperature", type=float, default=1.0, metavar="T")
-    parser.add_argument("--greedy", action="store_true", help="always the likeliest token")
-    parser.add_argument("--seed", type=whole_number(0), metavar="S", help="default: a new one")
-    parser.add_argument("--samples", type=whole_number(1), default=1, metavar="N")
     parser.add_argument(
-        "--stop", action="append", default=[], metavar="TEXT", help="end before it; repeatable"
+        "--top-p",
+        type=float,
+        default=1.0,
+        metavar="P",
+        help="draw only from the likeliest tokens whose probabilities add up to P (default: 1)",
+    )
+    parser.add_argument(
+        "--temperature",
+        type=float,
+        default=1.0,
+        metavar="T",
+        help="below 1 the samples are more predictable, and above 1 more varied (default: 1)",
+    )
+    parser.add_argument("--greedy", action="store_true", help="always take the likeliest token")
+    parser.add_argument(
+        "--seed",
+        type=whole_number(0),
+        metavar="S",
+        help="make the samples repeatable (default: a new seed each time)",
+    )
+    parser.add_argument(
+        "--samples",
+        type=whole_number(1),
+        default=1,
+        metavar="N",
+        help="how many continuations to draw (default: 1)",
+    )
+    parser.add_argument(
+        "--stop",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="end a sample just before this text; repeat it for several",
     )
     output = parser.add_mutually_exclusive_group()
-    output.add_argument("--json", action="store_true", help="print a JSON object for each sample")
+    output.add_argument("--json", action="store_true", help="print each sample as a JSON object")
     output.add_argument(
         "--out",
         type=files.output_path,
         metavar="FILE",
-        help=".npy for ids, .wav or .flac for sound, else text",
+        help="write to this file: token ids for .npy, sound for .wav or .flac, and otherwise text",
     )
     add_reading(parser)
 

@@ -14,19 +14,26 @@ from txl_dist.cli.arguments import add_out, given
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, metavar="MODEL", help="a hub name, a folder or a file")
+    parser.add_argument(
+        "path",
+        type=Path,
+        metavar="MODEL",
+        help="a name on the Hugging Face Hub, a folder or a checkpoint file",
+    )
     parser.add_argument(
         "overrides",
         nargs="*",
         default=[],
         metavar="key=value",
-        help="config keys that a bare state dict cannot tell, such as model.pre_lnorm=true",
+        help="for a Transformer-XL: settings that its file does not record, such as "
+        "model.pre_lnorm=true",
     )
     parser.add_argument(
         "--vocab",
         type=Path,
         metavar="FILE",
-        help="for a Transformer-XL: its tokens in id order, or its vocab.pkl or cache.pt",
+        help="for a Transformer-XL: its vocab.pkl or cache.pt, or a file with one token on each "
+        "line",
     )
     add_out(parser)
 

@@ -21,7 +21,11 @@ _OUTPUTS = ("--output_path", "-o", "--use_cache", "-c")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, a checkpoint or an export")
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a run folder, a checkpoint, or an exported or imported model",
+    )
     add_model_options(parser)
 
 

@@ -1,4 +1,7 @@
-"""Show a run's size, memory, time and cost. It needs no data and no GPU."""
+"""Estimate a run's memory, time and cost before you start it.
+
+It needs no data and no GPU. Unless you name other hardware, it assumes H100s with 8 on a node.
+"""
 
 import argparse
 from typing import Any
@@ -11,21 +14,51 @@ from txl_dist.planning.budget import in_words
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--gpus", type=whole_number(1), default=1, metavar="N")
     parser.add_argument(
-        "--gpu", metavar="NAME", help="v100, a100-40, a100, l40s, h100-pcie, h100 or h200"
+        "--gpus",
+        type=whole_number(1),
+        default=1,
+        metavar="N",
+        help="the number of GPUs, or of ranks with --cpu (default: 1)",
     )
-    parser.add_argument("--gpus-per-node", type=whole_number(1), metavar="N", help="default: 8")
     parser.add_argument(
-        "--network", type=float, metavar="GBIT_S", help="of each node; default: 3200"
+        "--gpu", metavar="NAME", help="the card: v100, a100-40, a100, l40s, h100-pcie, h100 or h200"
     )
-    own = parser.add_argument_group("in place of the named GPU's figures, or an H100's")
-    own.add_argument("--gpu-memory", type=float, metavar="GIB")
-    own.add_argument("--tflops", type=float, metavar="T", help="that a GPU sustains")
-    own.add_argument("--bandwidth", type=float, metavar="GB_S", help="of a GPU, within its node")
-    parser.add_argument("--price", type=float, metavar="PER_GPU_HOUR", help="to show the cost")
-    parser.add_argument("--cpu", action="store_true", help="plan for CPU ranks instead")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--gpus-per-node",
+        type=whole_number(1),
+        metavar="N",
+        help="the GPUs on each node (default: 8)",
+    )
+    parser.add_argument(
+        "--network",
+        type=float,
+        metavar="GBIT_S",
+        help="each node's link to the others, in Gbit/s (default: 3200, or 10 with --cpu)",
+    )
+    parser.add_argument(
+        "--price",
+        type=float,
+        metavar="PRICE",
+        help="the price of one GPU for one hour, to estimate the cost",
+    )
+    parser.add_argument(
+        "--cpu",
+        action="store_true",
+        help="plan for ranks on CPUs, which share as much memory as this machine has",
+    )
+    parser.add_argument("--json", action="store_true", help="print the plan as one JSON object")
+    own = parser.add_argument_group("your own figures, in place of the card's")
+    own.add_argument("--gpu-memory", type=float, metavar="GIB", help="each GPU's memory, in GiB")
+    own.add_argument(
+        "--tflops", type=float, metavar="T", help="the TFLOP/s that a GPU sustains in training"
+    )
+    own.add_argument(
+        "--bandwidth",
+        type=float,
+        metavar="GB_S",
+        help="the GB/s that a GPU can send within its node",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -40,49 +73,88 @@ def run(args: argparse.Namespace) -> None:
 
 
 def show(found: dict[str, Any]) -> None:
+    unit = "GPU" if found["device"] == "gpu" else "rank"
     hardware = found["hardware"]
     network = f", and {hardware['network']:.4g} Gbit/s for each node" * (found["nodes"] > 1)
+    _show_lines(_sizes(found, unit))
+    console.result(
+        f"Estimates, at {hardware['tflops']:.3g} TFLOP/s and {hardware['bandwidth']:.3g} GB/s for "
+        f"each {unit}{network}"
+    )
+    _show_lines(_times(found, unit))
+    scaling = [
+        {
+            f"{unit}s": row["gpus"],
+            "nodes": row["nodes"],
+            "ms a step": row["step_ms"],
+            "computing": f"{row['busy_share']:.0%}",
+            "hours": row["hours"],
+            f"{unit}-hours": row["gpu_hours"],
+            "fits": row["fits"],
+        }
+        for row in found["estimated_scaling"]
+    ]
+    console.table(f"Estimates by the number of {unit}s", scaling)
+    gib = hardware["capacity"] / 2**30
+    rows = [
+        {
+            k.removesuffix("_gib")
+            .replace("zero_", "ZeRO ")
+            .replace("micro_batch_size", "micro-batch"): v
+            for k, v in row.items()
+        }
+        for row in found["estimated_memory"]
+    ]
+    console.table(
+        f"Estimated GiB on each {unit}, which has {gib:.3g}, in {found['precision']}", rows
+    )
+    for warning in found["warnings"]:
+        console.result(f"Warning: {warning}")
+
+
+def _show_lines(lines: dict[str, str]) -> None:
+    console.result("".join(f"{name:<16}{text}\n" for name, text in lines.items()))
+
+
+def _sizes(found: dict[str, Any], unit: str) -> dict[str, str]:
     valid = found["valid_gpu_counts"]
     counts = f"any {f'multiple of {valid[0]}' if valid[0] > 1 else 'number'} up to {valid[-1]:,}"
     if len(valid) < valid[-1] // valid[0]:
-        counts = f"part of one node, or whole nodes up to {valid[-1]:,} GPUs,"
-    replicas = ""
-    if other := found["with_replicas"]:
-        replicas = (
-            f"Replicas        train.replicas=nodes would give {other['step_ms']:,.1f} ms a step "
-            f"and {other['hours']:,.2f} hours, at a slightly higher loss\n"
-        )
+        counts = f"part of one node, or whole nodes with up to {valid[-1]:,} {unit}s"
     passes = [f"{in_words(count)} over {name}" for name, count in found["passes"].items()]
+    return {
+        "Parameters": f"{found['parameters']:,}",
+        "Hardware": f"{found['gpus']} {unit}(s) on {found['nodes']} node(s); "
+        f"the run can use {counts}",
+        "Batch": f"up to {found['lanes_per_gpu']:,} lanes, or {found['tokens_per_gpu']:,} tokens, "
+        f"on each {unit}",
+        "Whole run": f"{found['steps']:,} steps, {found['total_tokens']:,} tokens, "
+        f"{found['total_flops']:.2e} FLOPs",
+        "Text": "; ".join(passes)
+        or "not prepared here, so the number of passes over it is unknown",
+        "Communication": f"each {unit} sends {found['bytes_per_step'] / 1e6:,.1f} MB in a step, "
+        f"at ZeRO {found['zero_stage']}",
+        "Disk": f"{found['checkpoint_gib']:,.2f} GiB for a checkpoint, and at most "
+        f"{found['disk_gib']:,.2f} GiB for all that are kept",
+    }
+
+
+def _times(found: dict[str, Any], unit: str) -> dict[str, str]:
     ms = {part: f"{1000 * seconds:,.1f}" for part, seconds in found["estimated_step_s"].items()}
-    cost = "" if found["cost"] is None else f", costing {found['cost']:,.2f}"
-    console.result(
-        f"Parameters      {found['parameters']:,}\n"
-        f"GPUs            {found['gpus']} on {found['nodes']} node(s); {counts} works\n"
-        f"On a GPU        up to {found['lanes_per_gpu']:,} lanes, "
-        f"{found['tokens_per_gpu']:,} tokens\n"
-        f"Whole run       {found['steps']:,} steps, {found['total_tokens']:,} tokens, "
-        f"{found['total_flops']:.2e} FLOPs\n"
-        f"Text            {'; '.join(passes) or 'not prepared here, so the passes are unknown'}\n"
-        f"Communication   {found['bytes_per_step']:,} bytes from each GPU in a step, "
-        f"at ZeRO {found['zero_stage']}\n"
-        f"Disk            {found['checkpoint_gib']:,.2f} GiB a checkpoint, "
-        f"{found['disk_gib']:,.2f} GiB at most\n\n"
-        f"Estimates, at {hardware['tflops']:.3g} TFLOP/s and {hardware['bandwidth']:.3g} GB/s for "
-        f"each GPU{network}\n"
-        f"A step          {ms['total']} ms: {ms['compute']} computing, {ms['communication']} "
-        f"communicating ({ms['exposed']} not overlapped), {ms['host']} on the host\n"
-        f"The run         {found['hours']:,.2f} hours, {found['gpu_hours']:,.1f} GPU-hours{cost}\n"
-        f"{replicas}"
-        f"More GPUs       hardly help beyond {found['most_useful_gpus']}\n"
-        f"Suggested       checkpoint.every={found['suggested_checkpoint_every']} or more, "
-        f"the same eval.every, and eval.lanes={found['suggested_eval_lanes']}\n"
-    )
-    console.table("Estimates by the number of GPUs", found["estimated_scaling"])
-    gib = hardware["capacity"] / 2**30
-    title = f"Estimated GiB on each GPU of {gib:.3g} GiB, in {found['precision']}"
-    rows = [
-        {k.removesuffix("_gib"): v for k, v in row.items()} for row in found["estimated_memory"]
-    ]
-    console.table(title, rows)
-    for warning in found["warnings"]:
-        console.result(f"Warning: {warning}")
+    cost = "" if found["cost"] is None else f", which cost {found['cost']:,.2f}"
+    lines = {
+        "A step": f"{ms['total']} ms: {ms['compute']} computing, and {ms['exposed']} waiting for "
+        f"communication that takes {ms['communication']} in all",
+        "Python": f"{ms['host']} ms to launch a step, which cannot be shorter than that",
+        "The run": f"{found['hours']:,.2f} hours, or {found['gpu_hours']:,.1f} {unit}-hours{cost}",
+    }
+    if other := found["with_replicas"]:
+        lines["Replicas"] = (
+            f"train.replicas=nodes would give {other['step_ms']:,.1f} ms a step "
+            f"and {other['hours']:,.2f} hours, at a slightly higher loss"
+        )
+    return lines | {
+        "Scaling": f"more than {found['most_useful_gpus']} {unit}(s) would hardly shorten the run",
+        "Suggested": f"checkpoint.every={found['suggested_checkpoint_every']} or more, "
+        f"the same eval.every, and eval.lanes={found['suggested_eval_lanes']}",
+    }

@@ -1,7 +1,9 @@
 """Turn text, sound, token ids or a benchmark into a corpus that training can read.
 
-txl prepare SOURCE... --out DIR     files, folders, globs or URLs of text, JSON, CSV or Parquet
-txl prepare NAME                    a benchmark, into data/NAME unless --out names a folder
+For example:
+
+    txl prepare my-texts/ --out data/mine    reads your own text, JSON, CSV or Parquet files
+    txl prepare enwik8                       downloads a benchmark into data/enwik8
 
 The benchmarks are shakespeare, enwik8, text8, wikitext-2, wikitext-103, ptb, lm1b and pg19.
 """
@@ -17,60 +19,99 @@ from txl_dist.cli.arguments import add_out, add_reading, given, whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("sources", nargs="+", metavar="SOURCE")
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="files, folders, globs or URLs, or else the name of one benchmark",
+    )
     add_out(parser, required=False)
     parser.add_argument(
         "--vocab",
         type=Path,
         metavar="PATH",
-        help="the vocabulary of a model, a corpus, a tokenizer.json or its folder, or a word list",
+        help="reuse a vocabulary: that of a model or a corpus, a tokenizer.json or its folder, or "
+        "a file with one token on each line",
     )
 
     own = parser.add_argument_group("your own text")
     own.add_argument(
         "--tokenizer",
         choices=["byte", "char", "word", "bpe", "mulaw", "ids"],
-        help="default: byte; mulaw reads sound, and ids reads arrays of integers",
+        help="how to make tokens (default: byte); bpe learns subwords, mulaw reads sound, and ids "
+        "reads arrays of integers",
     )
     own.add_argument(
-        "--sample-rate", type=whole_number(1), metavar="HZ", help="for mulaw; default: 16000"
+        "--sample-rate",
+        type=whole_number(1),
+        metavar="HZ",
+        help="with mulaw, the rate to resample the sound to (default: 16000)",
     )
     own.add_argument(
-        "--dtype", choices=["uint16", "uint32"], help="read files of ids that have no header"
+        "--dtype",
+        choices=["uint16", "uint32"],
+        help="read the files as raw token ids of this type, as nanoGPT writes them",
     )
     own.add_argument(
-        "--separator", metavar="TOKEN", help=r"goes between documents; \n is a line end"
+        "--separator",
+        metavar="TOKEN",
+        help="a token to put between documents; \\n stands for a line end",
     )
     for split in ("valid", "test"):
         own.add_argument(
             f"--{split}",
             action="append",
             metavar="PATH",
-            help=f"the {split} text; by default, 5%% of the documents",
+            help=f"use these files as the {split} split, instead of holding out 5%% of the text",
         )
     own.add_argument(
-        "--resplit", action="store_true", help="ignore the splits that the files' names declare"
+        "--resplit",
+        action="store_true",
+        help="do not treat files named train, valid or test as those splits",
     )
     add_reading(own)
     own.add_argument(
-        "--vocab-size", type=whole_number(3), metavar="N", help="at most; 32000 for bpe"
+        "--vocab-size",
+        type=whole_number(3),
+        metavar="N",
+        help="the most tokens that a new vocabulary may have (default: 32000 with bpe, and "
+        "otherwise no limit)",
     )
     own.add_argument(
-        "--min-count", type=whole_number(1), metavar="N", help="rarer tokens are unknown"
+        "--min-count",
+        type=whole_number(1),
+        metavar="N",
+        help="with char or word, treat tokens that occur fewer than N times as unknown",
     )
 
     named = parser.add_argument_group("benchmarks")
     named.add_argument(
-        "--from", action="append", dest="copies", metavar="PATH", help="a copy on disk; repeatable"
+        "--from",
+        action="append",
+        dest="copies",
+        metavar="PATH",
+        help="use this copy on disk instead of downloading; repeat it for several files",
     )
-    named.add_argument("--mirror", metavar="URL", help="download the same file names from here")
     named.add_argument(
-        "--accept-non-canonical", action="store_true", help="use a copy that fails the checks"
+        "--mirror", metavar="URL", help="download the benchmark's files from this URL instead"
     )
     named.add_argument(
-        "--protocol", choices=["paper", "all-bytes"], help="enwik8: paper (default) drops newlines"
+        "--accept-non-canonical",
+        action="store_true",
+        help="use a copy of the benchmark that does not match the published checksums",
     )
-    named.add_argument("--shuffles", type=whole_number(1), metavar="N", help="lm1b: default 4")
+    named.add_argument(
+        "--protocol",
+        choices=["paper", "all-bytes"],
+        help="for enwik8: paper (the default) drops newlines as the original code does, and "
+        "all-bytes keeps them",
+    )
+    named.add_argument(
+        "--shuffles",
+        type=whole_number(1),
+        metavar="N",
+        help="for lm1b: how many random orders of the sentences to store (default: 4)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -85,5 +126,5 @@ def run(args: argparse.Namespace) -> None:
     console.result(title + corpus.caveat)
     for name, split in corpus.manifest["splits"].items():
         share = f", {split['unknown'] / split['tokens']:.1%} unknown" if split["unknown"] else ""
-        share += f", {split['counted']:,} of them predicted" if split["counted"] else ""
+        share += f", {split['counted']:,} of them targets of the loss" if split["counted"] else ""
         console.result(f"  {name:<5} {split['tokens']:>13,} tokens{share}")

@@ -26,16 +26,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--distances",
         type=lambda text: list(map(whole_number(1), text.split(","))),
         metavar="N,N",
-        help="in tokens; by default they double, up to four times what a layer sees",
+        help="the distances to try, in tokens (default: doubling, up to four times what one layer "
+        "sees)",
     )
     parser.add_argument(
-        "--trials", type=whole_number(1), metavar="N", help="keys for each distance; default: 16"
+        "--trials",
+        type=whole_number(1),
+        metavar="N",
+        help="how many keys to try at each distance (default: 16)",
     )
-    parser.add_argument("--seed", type=whole_number(0), metavar="S", help="default: 0")
     parser.add_argument(
-        "--out", type=files.output_path, metavar="DIR", help="for recall.csv and recall.png"
+        "--seed",
+        type=whole_number(0),
+        metavar="S",
+        help="the seed of the keys and of the text around them (default: 0)",
     )
-    parser.add_argument("--json", action="store_true", help="print one object for each distance")
+    parser.add_argument(
+        "--out",
+        type=files.output_path,
+        metavar="DIR",
+        help="the folder for recall.csv and recall.png",
+    )
+    parser.add_argument("--json", action="store_true", help="print each distance as a JSON object")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,7 +1,7 @@
-"""Compare how much context a group of models can use: the relative effective context length.
+"""Compare how much context several models can use.
 
-Prints the table, and writes it with two plots. The lengths are relative to the group, so they
-mean something only beside each other.
+This is the paper's relative effective context length (RECL). Each model is measured against the
+best of the group, so the lengths compare only with each other.
 """
 
 import argparse
@@ -20,18 +20,39 @@ from txl_dist.cli.arguments import (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("words", nargs="+", metavar="MODEL", help="and any eval.key=value, for all")
+    parser.add_argument(
+        "words",
+        nargs="+",
+        metavar="MODEL",
+        help="the models to compare, and any eval.key=value to apply to all of them",
+    )
     add_model_options(parser)
     add_text(parser)
     number = whole_number(1)
-    parser.add_argument("--step", type=number, default=100, help="between contexts (default: 100)")
-    parser.add_argument("--first", type=number, help="the shortest context (default: one step)")
-    parser.add_argument("--longest", type=number, default=1000, help="default: 1000")
     parser.add_argument(
-        "--positions", type=number, default=1000, help="tokens scored (default: 1000)"
+        "--step",
+        type=number,
+        default=100,
+        help="how many tokens the context grows by each time (default: 100)",
     )
     parser.add_argument(
-        "--out", type=files.output_path, default=Path("recl"), metavar="DIR", help="default: recl"
+        "--first", type=number, help="the shortest context to try (default: the same as --step)"
+    )
+    parser.add_argument(
+        "--longest", type=number, default=1000, help="the longest context to try (default: 1000)"
+    )
+    parser.add_argument(
+        "--positions",
+        type=number,
+        default=1000,
+        help="how many tokens of the text to score (default: 1000)",
+    )
+    parser.add_argument(
+        "--out",
+        type=files.output_path,
+        default=Path("recl"),
+        metavar="DIR",
+        help="the folder for recl.json and the plots (default: recl)",
     )
 
 

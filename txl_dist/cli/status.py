@@ -1,4 +1,4 @@
-"""Tabulate runs: their state, step, best score, time left, and the keys in which they differ."""
+"""Show each run's state, step, best score and time left."""
 
 import argparse
 from datetime import timedelta
@@ -10,9 +10,11 @@ from txl_dist.cli.arguments import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=files.user_path, metavar="RUN")
     parser.add_argument(
-        "--json", action="store_true", help="print a JSON list, with an object a run"
+        "runs", nargs="+", type=files.user_path, metavar="RUN", help="one or more run folders"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print a JSON list with one object for each run"
     )
 
 

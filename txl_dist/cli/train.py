@@ -1,6 +1,8 @@
-"""Train a model, or resume the run that the same command began.
+"""Train a model, or resume a run.
 
-In place of CONFIG, a run folder continues that run, wherever it now is.
+Run the same command again to resume from the last checkpoint. `txl train RUN_FOLDER` does that
+too, even after the folder has moved. `launch/train.py` is the same command as a script, for
+launchers such as deepspeed and torchrun.
 """
 
 import argparse
@@ -24,10 +26,15 @@ from txl_dist.errors import EXIT_STOPPED
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument(
-        "--dry-run", action="store_true", help="check everything, print the config, train nothing"
+        "--dry-run",
+        action="store_true",
+        help="check the config, the data and any checkpoint, print the full config, and exit",
     )
     parser.add_argument(
-        "--deepspeed_config", type=Path, metavar="FILE", help="more DeepSpeed settings, as JSON"
+        "--deepspeed_config",
+        type=Path,
+        metavar="FILE",
+        help="a JSON file of further DeepSpeed settings",
     )
     parser.add_argument("--deepspeed", action="store_true", help=argparse.SUPPRESS)  # customary
     add_local_rank(parser)

@@ -256,7 +256,7 @@ def _suggest_key(key: str) -> str:
     ]
     if close:
         return "Did you mean " + " or ".join(f"'{other}'" for other in close) + "?"
-    return "docs/config.md lists them all."
+    return "docs/reference/config.md lists them all."
 
 
 def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:

@@ -25,7 +25,7 @@ LLAMA_LAYER: dict[str, Any] = {
 
 
 class ModelConfig(Section):
-    """A model's shape and regularisation: the `model` keys of docs/config.md.
+    """A model's shape and regularisation: the `model` keys of docs/reference/config.md.
 
     Example:
         >>> ModelConfig(vocab_size=256, n_layer=4, d_model=128, n_head=4, d_head=32, d_inner=512)
@@ -34,17 +34,17 @@ class ModelConfig(Section):
     n_layer: PositiveInt = 12
     """Number of layers."""
     d_model: Annotated[int, Field(gt=0, multiple_of=2)] = 512
-    """Width of the hidden state; even, since positions are pairs of a sine and a cosine."""
+    """Width of the hidden state. It must be even."""
     n_head: PositiveInt = 8
     """Number of attention heads."""
     n_kv_head: PositiveInt | None = None
-    """Heads of keys and values, each shared by a group of query heads; `n_head` unless set."""
+    """Number of key and value heads, for grouped-query attention. By default it is `n_head`."""
     d_head: PositiveInt = 64
     """Width of a head."""
     d_inner: PositiveInt = 2048
     """Width of the feed-forward layer."""
     d_embed: PositiveInt | None = None
-    """Width of the most frequent words' embeddings; `d_model` unless set."""
+    """Width of the most frequent tokens' embeddings. By default it is `d_model`."""
     dropout: Fraction = 0.1
     """Dropout on embeddings, positions, sublayers and the output."""
     dropatt: Fraction = 0.0
@@ -56,11 +56,11 @@ class ModelConfig(Section):
     dropword: Fraction = 0.0
     """Drops whole word types from the input embedding."""
     variational_dropout: bool = False
-    """Each lane keeps one mask through a segment, except on attention probabilities."""
+    """Use one dropout mask for all of a lane's segment, except on attention probabilities."""
     activation_penalty: NonNegativeFloat = 0.0
     """Adds this times the mean square of the last layer's output to the loss."""
     temporal_penalty: NonNegativeFloat = 0.0
-    """The same for that output's change from one token to the next."""
+    """Adds this times the mean square of that output's change between tokens to the loss."""
     pre_lnorm: bool = False
     """Normalise before each sublayer instead of after it."""
     final_norm: bool = False
@@ -86,33 +86,38 @@ class ModelConfig(Section):
     tie_weight: bool = True
     """Share the tables between the embedding and the softmax."""
     tie_projs: bool = True
-    """Share the projections too, all but the head's."""
+    """Also share the adaptive projections between them, except that of the first cluster."""
     untie_r: bool = False
     """Give each layer its own attention biases u and v."""
     positions: Literal["relative", "rotary", "shaw", "vaswani", "al_rfou"] = "relative"
-    """The paper's own position encoding, Llama's, or one of those in the paper's ablations."""
+    """How positions are encoded. `relative` is the paper's way, `rotary` is Llama's, and the others
+    are from the paper's ablations."""
     rope_theta: PositiveFloat = 10_000.0
     """With `rotary`, the base of the frequencies."""
     rope_scaling: tuple[PositiveFloat, ...] = ()
-    """With `rotary`, Llama 3's factor, low and high frequency factors, and first context length."""
+    """With `rotary`, Llama 3's scaling as four numbers: the factor, the low and high frequency
+    factors, and the original context length."""
     sink_len: NonNegativeInt = 0
     """With `rotary`, how many of a text's first tokens stay in view beside the memory."""
     sliding_window: PositiveInt | None = None
     """With `rotary`, the most rows that a token sees, as in Mistral."""
     family: Literal["llama", "mistral", "qwen2", "qwen3"] | None = None
-    """Follow this architecture of transformers exactly, so that the model can be exported as it."""
+    """The architecture in transformers that the model follows exactly, and is exported as. `txl
+    import` sets it."""
     context_len: PositiveInt | None = None
     """The context that an imported model was trained for. An export records it again."""
     max_distance: PositiveInt = 512
     """With `shaw` and `al_rfou`, greater distances share this one's learnt encoding."""
     vocab_size: PositiveInt | None = None
-    """Taken from the data. A preset declares the size that it expects."""
+    """The size of the vocabulary. Training takes it from the corpus, so only `txl plan` needs
+    it."""
     init_std: PositiveFloat = 0.02
     """Standard deviation of the initial weights."""
     proj_init_std: PositiveFloat = 0.01
-    """The same for the adaptive projections."""
+    """Standard deviation of the adaptive projections' initial weights."""
     attention: Literal["auto", "plain", "tiled", "sdpa", "triton"] = "auto"
-    """`auto` is `tiled` on a CPU, `triton` on a GPU in 16 bits, and else or with rotary `sdpa`."""
+    """The implementation of attention. `auto` is `tiled` on a CPU, `triton` on a GPU in 16 bits,
+    and otherwise `sdpa`. With rotary positions it is always `sdpa`."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass: less memory for about a third more work."""
 
@@ -224,7 +229,7 @@ class ModelConfig(Section):
 
 
 class CompressConfig(Section):
-    """Compressive memory: the `compress` keys of docs/config.md.
+    """Compressive memory: the `compress` keys of docs/reference/config.md.
 
     Example:
         >>> CompressConfig(cmem_len=64, rate=4, function="mean")
@@ -233,7 +238,7 @@ class CompressConfig(Section):
     cmem_len: NonNegativeInt = 0
     """Rows of compressed memory that each layer keeps; 0 is a plain Transformer-XL."""
     rate: PositiveInt = 3
-    """Rows of memory that become one compressed row. It must divide the segment."""
+    """How many rows of memory become one compressed row. It must divide the segment's length."""
     function: Literal["conv", "dilated", "most_used", "mean", "max"] = "conv"
     """The compression function."""
     loss: Literal["attention", "autoencoder"] = "attention"

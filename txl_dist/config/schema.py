@@ -27,36 +27,40 @@ class RunConfig(Section):
     """The `run` keys: where a run is kept, and how it starts."""
 
     dir: Text = "runs/default"
-    """The run folder. Unless set, `runs/` and the name of the preset or YAML file."""
+    """The run folder. By default it is `runs/NAME`, after the preset or the YAML file."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 1111
     """Decides the initial weights, where the lanes start and every dropout mask."""
     init_from: Text | None = None
     """A model whose weights start a new run, for fine-tuning."""
     branch_from: Text | None = None
-    """A checkpoint that this run continues, with its step, optimizer and memory."""
+    """A checkpoint that a new run continues from, with its step, optimizer state and memory."""
     deterministic: bool = False
-    """Use only deterministic GPU algorithms. A CPU always does."""
+    """Use only deterministic algorithms on a GPU. Runs on a CPU are always deterministic."""
     timeout_s: Annotated[float, Field(ge=5)] = 300
     """The job exits within this time if a rank is unreachable, or if no rank makes progress."""
     resume_from: PositiveInt | None = None
-    """Go back to this step's checkpoint, once. Later checkpoints and logs are set aside."""
+    """Go back to this step's checkpoint, and move later checkpoints and logs to `set-aside/`. A
+    restart with the same command does not go back again."""
     skip_steps: NonNegativeInt = 0
-    """On resuming, pass over this many steps' text, once. The schedule is unchanged."""
+    """On resuming, skip the text of this many steps. The learning-rate schedule is unchanged, and a
+    restart with the same command does not skip again."""
 
 
 class DataConfig(Section):
     """The `data` keys: the corpus."""
 
     path: Text | None = None
-    """A folder made by `txl prepare`, its URL, or `builtin:python` for the standard library."""
+    """The corpus: a folder made by `txl prepare`, or its URL. `builtin:python` is the source of
+    Python's standard library."""
     mix: Annotated[dict[Text, PositiveFloat], Field(min_length=1)] | None = None
-    """In place of `path`: several corpora and their weights, as `data/a:3,data/b:1`."""
+    """Several corpora and their weights, such as `data/a:3,data/b:1`. It replaces `path`."""
     dataset: Text | None = None
-    """The benchmark to prepare if `path` is missing. It appears only in that message."""
+    """The benchmark that the error message tells you to prepare if `path` does not exist."""
     cache_dir: Text | None = None
-    """Where a node keeps a URL's shards: `$TXL_SHARD_CACHE` or `~/.cache/txl_dist/shards`."""
+    """Where each node caches a corpus that it reads from a URL. By default it is
+    `$TXL_SHARD_CACHE`, or else `~/.cache/txl_dist/shards`."""
     cache_gib: PositiveFloat = 32
-    """The most that this cache holds."""
+    """The largest size of that cache, in GiB."""
 
     @property
     def paths(self) -> list[str]:
@@ -69,23 +73,26 @@ class TrainConfig(Section):
     steps: PositiveInt = 100_000
     """Steps in the whole run. Each reads one segment from every lane."""
     tokens: PositiveInt | None = None
-    """In place of `steps`: train on this many tokens. The run stores it as steps."""
+    """Train on this many tokens, rounded up to whole steps. It replaces `steps`."""
     epochs: PositiveFloat | None = None
-    """Likewise: make this many passes over the training split, or over all of a mixture's text."""
+    """Make this many passes over the training text. It replaces `steps`."""
     batch_size: PositiveInt = 32
-    """Lanes, over all ranks."""
+    """The number of lanes over all ranks. A step has `batch_size * tgt_len` tokens."""
     micro_batch_size: PositiveInt | Literal["auto"] = "auto"
-    """The most lanes in one forward pass; `auto` makes the fewest passes that fit in memory."""
+    """The most lanes in one forward pass. A rank that has more accumulates gradients. `auto` makes
+    the fewest passes that fit in memory."""
     replicas: PositiveInt | Literal["nodes"] = 1
-    """Copies of the model that train apart, for a slow network. `nodes` is one on each node."""
+    """Copies of the model that train separately and exchange their changes now and then, for a slow
+    network. `nodes` makes one on each node."""
     sync_every: PositiveInt = 30
     """Replicas exchange their changes once in this many steps."""
     sync_delay: NonNegativeInt | None = None
-    """Steps that go on while an exchange is under way; a sixth of `sync_every` unless set."""
+    """How many steps replicas train on while an exchange is under way. By default it is a sixth of
+    `sync_every`."""
     tgt_len: PositiveInt = 512
     """Tokens in a segment."""
     mem_len: NonNegativeInt = 512
-    """Rows of memory that each layer keeps."""
+    """How many of its latest inputs each layer keeps as memory."""
     stop_at: PositiveInt | None = None
     """Save and exit at this step. The schedule is unchanged."""
     within_documents: bool = False
@@ -95,7 +102,8 @@ class TrainConfig(Section):
     max_skipped_steps: PositiveInt = 50
     """After this many non-finite steps in a row, the run stops as diverged."""
     divergence_ratio: NonNegativeFloat = 2.0
-    """The loss has blown up only if it is above this times its best; 0 turns the check off."""
+    """The loss counts as blown up only above this multiple of its best running mean. 0 turns the
+    check off."""
     divergence_steps: PositiveInt = 200
     """After the loss has stayed blown up for this many steps, the run stops as diverged."""
 
@@ -108,37 +116,40 @@ class OptimConfig(Section):
     """The `optim` keys: the optimizer and its schedule."""
 
     name: Annotated[Text, BeforeValidator(unquoted)] = "adam"
-    """`adam`, `adamw`, `muon`, or a function of your own as `my_pkg:make`."""
+    """The optimizer: `adam`, `adamw`, `muon`, or a function of your own such as `my_pkg:make`."""
     lr: NonNegativeFloat = 2.5e-4
     """The peak learning rate."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises."""
+    """The steps over which the learning rate rises to `lr`."""
     warmup_from: NonNegativeFloat = 0.0
     """The rate that the warm-up starts from."""
     schedule: Literal["cosine", "inv_sqrt", "constant", "wsd"] = "cosine"
-    """What the rate does after the warm-up. `wsd` holds it, then decays it linearly to the end."""
+    """The learning rate after the warm-up. `wsd` holds it, and then decays it linearly."""
     decay_steps: PositiveInt | None = None
-    """Length of the decay. Unless set, `cosine` takes all the steps after the warm-up."""
+    """The length of the decay. By default, `cosine` takes all the steps after the warm-up."""
     decay_share: Annotated[float, Field(ge=0, le=1)] = 0.2
     """The share of the run that `wsd` decays for, unless `decay_steps` is set."""
     min_lr: NonNegativeFloat = 0.0
-    """The rate decays no further than this."""
+    """The learning rate at the end of the decay."""
     min_lr_ratio: Fraction = 0.0
-    """The same as a share of `lr`, if `min_lr` is 0."""
+    """That final rate as a share of `lr`. It applies if `min_lr` is 0."""
     clip: NonNegativeFloat = 0.25
     """The largest global gradient norm; 0 turns clipping off."""
     spike_threshold: NonNegativeFloat = 0.0
-    """Skip an update whose norm is this many deviations above the recent ones; 0 is off. Try 6."""
+    """Skip an update whose gradient norm is this many standard deviations above the recent ones. 0
+    turns that off, and 6 is a good value to try."""
     weight_decay: NonNegativeFloat = 0.0
-    """For every parameter. `adam` adds it to the gradient; `adamw` and `muon` shrink weights."""
+    """Weight decay, on every parameter. `adam` adds it to the gradient, while `adamw` and `muon`
+    shrink the weights directly."""
     update_every: PositiveInt = 1
-    """Update once in this many steps, on their mean gradient. Saves and stops wait for it."""
+    """Update the weights only once in this many steps, with their mean gradient. Saves and stops
+    wait for the next update."""
     update_every_after: NonNegativeInt = 0
-    """Up to this step, every step updates."""
+    """`update_every` applies only after this step."""
     average_after: PositiveInt | None = None
     """After this step, keep the mean of the weights. Evaluation and export then use the mean."""
     average_lr: NonNegativeFloat | None = None
-    """A constant rate for those steps, in place of the schedule."""
+    """A constant learning rate after `average_after`, in place of the schedule."""
     beta1: Fraction = 0.9
     """Decay of Adam's first moment."""
     beta2: Fraction = 0.999
@@ -152,9 +163,9 @@ class OptimConfig(Section):
     only_compressors: bool = False
     """Train the compression functions alone. All other weights stay as they are."""
     outer_lr: PositiveFloat = 1.0
-    """With replicas, the share of their mean change that an exchange applies."""
+    """With replicas, the learning rate of the update that applies their mean change."""
     outer_momentum: Fraction = 0.5
-    """The Nesterov momentum of that update."""
+    """With replicas, the Nesterov momentum of that update."""
 
     @property
     def final_lr(self) -> float:
@@ -182,19 +193,25 @@ class EngineConfig(Section):
     name: Literal["deepspeed", "fairscale"] = "deepspeed"
     """The library that shards the optimizer and reduces gradients."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] = 1
-    """Shard nothing (0), the optimizer (1), gradients too (2), or weights too (3)."""
+    """What the ranks divide among them: nothing (0), the optimizer state (1), the gradients too
+    (2), or the weights too (3)."""
     precision: Precision = "auto"
-    """`auto` is fp32 on a CPU, bf16 on a GPU that has it, and fp16 on an older one."""
+    """The precision of training. `auto` is fp32 on a CPU, bf16 on a GPU that has it, and fp16 on an
+    older one."""
     reduce_dtype: Precision = "fp32"
-    """The type in which ranks sum gradients. `auto` is `precision`, but fp32 with FairScale."""
+    """The type in which ranks sum their gradients. `auto` follows `precision`, except that
+    FairScale always uses fp32."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What stays in host memory: the optimizer (stages 1 to 3), or the weights too (stage 3)."""
     fast_update: bool | Literal["auto"] = "auto"
-    """At ZeRO 1 and 2, reduce and check gradients on the device. False is DeepSpeed as it ships."""
+    """At ZeRO 1 and 2, use txl_dist's faster reduction of gradients and check for overflow. `false`
+    uses DeepSpeed's own."""
     compile: bool | Literal["auto"] = "auto"
-    """Compile the layers. `auto`: on a GPU, with DeepSpeed below stage 3, unless deterministic."""
+    """Compile the layers with `torch.compile`. `auto` does so on a GPU with DeepSpeed below stage
+    3, unless the run is deterministic."""
     cuda_graphs: bool | Literal["auto"] = "auto"
-    """Replay each step from a CUDA graph. `auto`: on DeepSpeed below stage 3, without offload."""
+    """Replay each step from a CUDA graph. `auto` does so on a GPU with DeepSpeed below stage 3,
+    unless it offloads."""
 
     @property
     def can_compile(self) -> bool:
@@ -254,37 +271,43 @@ class EvalConfig(Section):
     """The `eval` keys: how text is scored, in validation and afterwards."""
 
     every: NonNegativeInt = 0
-    """Validate every so many steps and at the last one; 0 is never during training."""
+    """Validate once in this many steps, and at the last step. 0 turns validation off."""
     valid_tokens: PositiveInt | None = None
-    """Validation scores this many tokens, spread over the split. `txl eval` scores them all."""
+    """How many tokens a validation during training scores, spread over the split. By default it
+    scores all, as `txl eval` always does."""
     sample_tokens: NonNegativeInt = 100
     """Length of the sample that TensorBoard shows at each validation; 0 shows none."""
     tgt_len: PositiveInt | None = None
-    """Tokens in a segment; as in training unless set."""
+    """Tokens in a segment. By default it is `train.tgt_len`."""
     mem_len: NonNegativeInt | None = None
-    """Rows of memory; as in training unless set."""
+    """Rows of memory. By default it is `train.mem_len`."""
     cmem_len: NonNegativeInt | None = None
-    """Rows of compressed memory; as in training unless set."""
+    """Rows of compressed memory. By default it is `compress.cmem_len`."""
     sliding: bool = False
-    """Without memory: predict each token from the `tgt_len` before it, in a pass of its own."""
+    """Score with a sliding window and no memory: each token gets a forward pass of its own over the
+    `tgt_len` tokens before it."""
     clamp_len: PositiveInt | None = None
-    """Greater distances use this distance's position encoding."""
+    """Encode any distance beyond this one as this one. It helps when the memory is much longer than
+    in training."""
     same_length: bool = False
     """Every token attends to exactly `mem_len + cmem_len` rows, itself included."""
     within_documents: bool | None = None
-    """As in training unless set."""
+    """Attention stops at the start of each document. By default it is `train.within_documents`."""
     zero_memory: bool = False
     """Start from `mem_len` rows of zeros instead of an empty memory, as Hugging Face does."""
     lanes: PositiveInt = 1
-    """Pieces of the text that are scored side by side, and shared among the ranks."""
+    """How many pieces of the text are scored side by side. It changes the speed, and not the
+    score."""
     precision: Precision = "auto"
-    """As `engine.precision`."""
+    """The precision of evaluation. `auto` chooses as it does for `engine.precision`."""
     dynamic: bool = False
     """Dynamic evaluation: a copy of the model learns from each segment after scoring it."""
     dynamic_lr: PositiveFloat | None = None
-    """Its learning rate; 0.04 / (d_model * sqrt(n_layer)) unless set."""
+    """The learning rate of dynamic evaluation. By default it is `0.04 / (d_model *
+    sqrt(n_layer))`."""
     dynamic_decay: Fraction = 0.001
-    """The share of the way back to the stored weights that it goes after each segment."""
+    """In dynamic evaluation, how far the weights move back to the stored ones after each segment,
+    as a share of the distance."""
 
     @property
     def lengths(self) -> tuple[int, int]:
@@ -302,13 +325,14 @@ class CheckpointConfig(Section):
     """The `checkpoint` keys: when to save, and what to keep."""
 
     every: NonNegativeInt = 1000
-    """Save every so many steps; 0 is never by step. The last step is always saved."""
+    """Save once in this many steps. 0 turns that off. The last step is always saved."""
     every_minutes: NonNegativeFloat = 30
-    """Also save when this long has passed since the last save; 0 is never by time."""
+    """Also save when this many minutes have passed since the last save. 0 turns that off."""
     every_s: NonNegativeFloat | None = None
-    """The same in seconds. If set, it replaces `every_minutes`."""
+    """That interval in seconds. If it is set, it replaces `every_minutes`."""
     keep: PositiveInt = 3
-    """How many of the newest checkpoints stay, besides the best validated and the last good one."""
+    """How many of the newest checkpoints to keep. The one that validated best and the last good one
+    are kept as well."""
 
     @property
     def seconds_between(self) -> float:
@@ -322,7 +346,7 @@ class LogConfig(Section):
     every: PositiveInt = 10
     """Log every so many steps, and at the run's last."""
     trackers: tuple[Literal["wandb", "mlflow"], ...] = ()
-    """Also send the logged numbers to these trackers, each of which is an extra."""
+    """Also send the logs to `wandb`, to `mlflow` or to both. Each needs the extra of its name."""
     attention: bool = False
     """At each validation, show attention by distance and the share that goes to each memory."""
     layer_norms: bool = False
@@ -334,7 +358,7 @@ class LogConfig(Section):
 
 
 class Config(Section):
-    """All settings of a run, by section. docs/config.md lists the keys.
+    """All settings of a run, by section. docs/reference/config.md lists the keys.
 
     Example:
         >>> Config(model={"n_layer": 4}, data={"path": "data/readme"}).train.steps

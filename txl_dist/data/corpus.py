@@ -202,6 +202,7 @@ class Corpus:
         return load_tokenizer(self._verified_file(VOCAB_FILE))
 
     def split(self, name: str) -> Split:
+        """The "train", "valid" or "test" split. Its `read(offset, count)` gives an array of ids."""
         if name not in self.manifest["splits"]:
             fix = f"Prepare it again with --{name} PATH."
             fix = fix if name in SPLITS else did_you_mean(name, SPLITS)

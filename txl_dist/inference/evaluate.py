@@ -62,7 +62,7 @@ class Score:
 
     @property
     def bpb(self) -> float | None:
-        """Bits per byte, which compares across tokenizers. It is None if it would flatter."""
+        """Bits per byte of the text, or None if the tokens leave some of the text out."""
         return self.nats / self.bytes / math.log(2) if self.bytes and not self.no_bpb else None
 
     @property

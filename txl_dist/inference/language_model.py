@@ -1,4 +1,4 @@
-"""A trained model with its tokenizer and evaluation settings: the Python API."""
+"""A trained model with its tokenizer and evaluation settings, which scores and generates."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -7,15 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from txl_dist import console, files
-from txl_dist.attention.choose import choose_attention, head_width
-from txl_dist.attention.fused.configs import AttentionShape
 from txl_dist.checkpoint.export import write_model
-from txl_dist.checkpoint.format import MODEL, SavedModel
-from txl_dist.checkpoint.store import open_model
+from txl_dist.checkpoint.format import MODEL
 from txl_dist.cluster.group import Group
 from txl_dist.config import Config, TrainConfig, build_config
 from txl_dist.console import log
@@ -24,8 +19,7 @@ from txl_dist.data.prepare.tokenize import sources_of, tokenize_sources
 from txl_dist.data.sources.documents import Document
 from txl_dist.data.tokenizers import Tokenizer
 from txl_dist.data.tokenizers.base import as_bytes
-from txl_dist.errors import UserError, one_line
-from txl_dist.inference.capacity import check_fits
+from txl_dist.errors import UserError
 from txl_dist.inference.continuations import (
     IMPOSSIBLE,
     Likelihood,
@@ -42,10 +36,8 @@ from txl_dist.inference.generate import (
     part_that_matters,
 )
 from txl_dist.inference.lines import LineScore, score_lines, split_lines
-from txl_dist.inference.streams import CHUNK
 from txl_dist.model import TransformerXL
 from txl_dist.model.counts import parameter_shapes
-from txl_dist.model.ops import DTYPES, resolve_precision
 
 Text = str | bytes
 Input = Text | Path | np.ndarray | Tokens  # a text, a file of any kind that the model reads, or ids
@@ -107,9 +99,12 @@ class LanguageModel:
     source: str | None = None  # the folder that it was opened from
 
     def save(self, folder: str | Path, *, overwrite: bool = False, **eval_keys: Any) -> None:
-        """Writes a folder that `load` and every command open. Keywords are `eval` keys."""
+        """Writes the model to a folder that `load` and every command can open.
+
+        Any other keyword sets a key of the `eval` section, as in `mem_len=64`.
+        """
         for_any_machine = {"model.attention": "auto", "eval.precision": "auto"}
-        config = build_config(self.config.flat() | for_any_machine | _dotted(eval_keys))
+        config = build_config(self.config.flat() | for_any_machine | as_eval_keys(eval_keys))
         if not (vars(self)["_config"] or self.model.trained_lengths or eval_keys):
             log.warning(
                 "The model's lengths are unknown, so it will be evaluated at "
@@ -141,11 +136,11 @@ class LanguageModel:
         )
 
     def score(self, text: Input) -> Score:
-        """The same as `txl eval --text` on a file with this content."""
+        """Returns the text's `Score`, as `txl eval --text` gives it for a file."""
         return self._evaluate(self.tokens(text))
 
     def score_tokens(self, text: Input) -> list[TokenScore]:
-        """The loss of each token after the first, in order."""
+        """Returns the `token`, `id` and loss (`nll`) of each token after the first."""
         ids = self.tokens(text)
         losses = np.zeros(len(ids))
         self._evaluate(ids, lambda at, run: np.copyto(losses[at : at + len(run)], run))
@@ -153,7 +148,10 @@ class LanguageModel:
         return [TokenScore(self.tokenizer.label(token), token, nll) for token, nll in pairs]
 
     def score_lines(self, lines: Text | Iterable[Text]) -> list[LineScore]:
-        """Each line on its own, as `txl eval --lines` does: of one text, or given one by one."""
+        """Scores each line on its own, as `txl eval --lines` does.
+
+        It takes one text or several lines, and returns each line's `text` and total loss (`nll`).
+        """
         if isinstance(lines, Text):
             clean = split_lines(self._pieces(lines))
         else:
@@ -164,14 +162,18 @@ class LanguageModel:
             return list(score_lines(self.model, self.tokenizer, settings, clean, alone))
 
     def loglikelihood(self, context: Text, continuation: Text) -> float:
-        """The continuation's log-probability in nats: minus infinity if the model cannot spell it.
+        """Returns the log-probability of the continuation after the context, in nats.
 
-        After an empty context, it is scored as the start of a document.
+        It is minus infinity if the vocabulary cannot spell the continuation. After an empty
+        context, the continuation is scored as the start of a document.
         """
         return self.loglikelihoods([(context, continuation)])[0].loglikelihood
 
     def loglikelihoods(self, pairs: Iterable[tuple[Text, Text]]) -> list[Likelihood]:
-        """For many contexts and continuations, in batches; and whether each is the greedy one."""
+        """Scores many pairs of a context and a continuation, in batches.
+
+        For each, it returns the log-probability, and whether greedy decoding would give it.
+        """
         texts = [split_tokens(self.tokenizer, *pair) for pair in pairs]
         spelled = [text for text in texts if text]
         with self.eval_mode():
@@ -181,9 +183,10 @@ class LanguageModel:
     def features(
         self, text: Input, layer: int | None = None, out: str | Path | None = None
     ) -> np.ndarray:
-        """[tokens, d_model]: the output of a layer, counted from 0; by default the last.
+        """Returns a layer's output for each token, as an array [tokens, d_model].
 
-        With `out`, it goes to that `.npy` file in constant memory, and the result maps the file.
+        Layers count from 0, and the default is the last. With `out`, the array is written to that
+        `.npy` file piece by piece, and the result maps the file.
         """
         tokens = self.tokens(text)
         shape = (len(tokens), self.config.model.d_model)
@@ -197,7 +200,7 @@ class LanguageModel:
     def generate(
         self, prompt: Input, tokens: int = 200, sampling: Sampling | None = None, stop: Stop = ()
     ) -> str:
-        """The continuation, without the prompt, up to the first of any `stop` strings."""
+        """Returns a continuation of the prompt, which ends before any of the `stop` strings."""
         return self.generate_batch([prompt], tokens, sampling, stop)[0]
 
     def generate_batch(
@@ -207,7 +210,7 @@ class LanguageModel:
         sampling: Sampling | None = None,
         stop: Stop = (),
     ) -> list[str]:
-        """A continuation of each prompt, computed in one batch."""
+        """Returns a continuation of each prompt, computed in one batch."""
         pieces = self._stream(list(map(self.prompt_ids, prompts)), tokens, sampling, stop)
         return ["".join(sample) for sample in zip(*pieces, strict=True)] if prompts else []
 
@@ -219,7 +222,7 @@ class LanguageModel:
         sampling: Sampling | None = None,
         stop: Stop = (),
     ) -> list[str]:
-        """Several continuations of one prompt, computed in one batch."""
+        """Returns several continuations of one prompt, computed in one batch."""
         pieces = self.stream(prompt, tokens, sampling, samples, stop)
         return ["".join(sample) for sample in zip(*pieces, strict=True)]
 
@@ -231,7 +234,10 @@ class LanguageModel:
         samples: int = 1,
         stop: Stop = (),
     ) -> Iterator[list[str]]:
-        """Yields each sample's next bit of text, which is empty in the middle of a character."""
+        """Yields a list with each sample's next piece of text, as it is generated.
+
+        A piece is empty while a character is still incomplete.
+        """
         yield from self._stream(self._copies(prompt, samples), tokens, sampling, stop)
 
     def generate_ids(
@@ -241,7 +247,7 @@ class LanguageModel:
         sampling: Sampling | None = None,
         samples: int = 1,
     ) -> np.ndarray:
-        """[samples, tokens]: continuations as ids, as for sound and other streams."""
+        """Returns continuations as an array of ids [samples, tokens], as sound needs."""
         drawn = []
         with console.progress("generating", tokens) as bar:
             for step in self._draw(self._copies(prompt, samples), tokens, sampling):
@@ -330,86 +336,5 @@ def default_top_k(tokenizer: Tokenizer) -> int:
     return Sampling.top_k if tokenizer.content == "text" else 0
 
 
-def _dotted(eval_keys: Mapping[str, Any]) -> dict[str, Any]:
+def as_eval_keys(eval_keys: Mapping[str, Any]) -> dict[str, Any]:
     return {f"eval.{key}": value for key, value in eval_keys.items()}
-
-
-def load(
-    path: str | Path,
-    device: str | torch.device | None = None,
-    *,
-    trainable: bool = False,
-    best: bool = False,
-    trust_code: bool = False,
-    **eval_keys: Any,
-) -> LanguageModel:
-    """Opens a run folder, a checkpoint or an export.
-
-    Args:
-        path: The folder.
-        device: By default, a GPU if there is one.
-        trainable: Gives the model in fp32 and in training mode, with gradients on.
-        best: Takes a run's checkpoint with the lowest validation loss, not its newest.
-        trust_code: Imports the layer that a model trained with `model.layer` names.
-        **eval_keys: Keys of the `eval` section.
-
-    Example:
-        >>> model = load("runs/demo", mem_len=128)
-    """
-    try:
-        group = Group(device=None if device is None else torch.empty(0, device=device).device)
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"The device {device} cannot be used ({one_line(error)}).") from None
-    changes = _dotted({"precision": "fp32"} | eval_keys if trainable else eval_keys)
-    loaded = from_saved(open_model(path, best=best), changes, group, trust_code)
-    loaded.model.train(trainable).requires_grad_(trainable)
-    return loaded
-
-
-def from_saved(
-    saved: SavedModel, changes: Mapping[str, Any], group: Group, trust_code: bool = False
-) -> LanguageModel:
-    """Builds the model on all ranks, with the attention that suits this machine."""
-    config = build_config(saved.config.flat() | {"model.attention": "auto", **changes})
-    with group.sync_errors():
-        check_fits(config.model, config.resolved_eval(), group.device)
-        saved.import_layer(trust_code)
-    attention = inference_attention(config, group)
-    with group.sync_errors():
-        model = frozen_model(config, saved.weights(), group.device, attention, saved.token_ranks())
-    return LanguageModel(
-        model, saved.tokenizer, config, saved.corpus_fingerprint, str(saved.folder)
-    )
-
-
-def inference_attention(config: Config, group: Group) -> str:
-    """The attention implementation for inference. Call it on all ranks."""
-    requested = config.model.requested_attention
-    return choose_attention(inference_shape(config, group.device), group, requested)
-
-
-def inference_shape(config: Config, device: torch.device) -> AttentionShape:
-    model = config.model
-    tgt_len, mem_len = config.resolved_eval().lengths
-    learns = config.eval.dynamic
-    queries = tgt_len if learns else CHUNK
-    sizes = (1, model.n_head, queries, mem_len + queries, head_width(model))
-    return AttentionShape(*sizes, _dtype(config, device), training=learns)
-
-
-def frozen_model(
-    config: Config,
-    weights: Mapping[str, Tensor],
-    device: torch.device,
-    attention: str,
-    token_ranks: Tensor | None = None,
-) -> TransformerXL:
-    with device:
-        model = TransformerXL(
-            config.model.using(attention), config.compress, weights=weights, token_ranks=token_ranks
-        )
-    return model.to(_dtype(config, device)).eval().requires_grad_(False)
-
-
-def _dtype(config: Config, device: torch.device) -> torch.dtype:
-    return DTYPES[resolve_precision(config.eval.precision, device)]

@@ -109,7 +109,10 @@ class Layer(nn.Module):
         return self.output(self._merge_heads(heads))
 
     def feed_forward(self, h: Tensor, seeds: Tensor | None) -> Tensor:
-        """[B, T, d_model] to the same. Pass `seeds` to `self.dropout`, which may be used once."""
+        """The feed-forward sublayer, whose input and output are [B, T, d_model].
+
+        It may call `self.dropout` once, and must pass `seeds` to it.
+        """
         if self.config.activation == "swiglu":
             gate, value = self.expand(h).chunk(2, dim=-1)
             return self.contract(self.dropout(F.silu(gate) * value, seeds))
@@ -119,15 +122,15 @@ class Layer(nn.Module):
         return self.contract(self.dropout(self.expand(h), seeds).relu())
 
     def project_queries(self, h: Tensor, **frozen: bool) -> Tensor:
-        """[B, T, d_model] to [B, H, T, D]. With `frozen=True`, no gradient reaches the weights."""
+        """Computes the queries [B, H, T, D] from the layer's input [B, T, d_model].
+
+        With `frozen=True`, no gradient reaches the weights.
+        """
         q = self._split_heads(self.query(self._pre_norm(h, **frozen), **frozen))
         return self.query_norm(q, **frozen) if self.query_norm else q
 
     def project_rows(self, rows: Tensor, **frozen: bool) -> Tensor:
-        """[B, n, d_model] to keys and values, [2, B, H, n, D].
-
-        Inference projects each row once, so the result must not depend on its place among `rows`.
-        """
+        """Computes the keys and the values [2, B, H, n, D] from n rows [B, n, d_model]."""
         return self._for_each_head(self._keys_and_values(rows, **frozen))
 
     def project_positions(self, positions: Tensor) -> Tensor:

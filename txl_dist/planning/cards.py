@@ -1,4 +1,4 @@
-"""Common GPUs, from NVIDIA's data sheets."""
+"""The hardware that a plan assumes: common GPUs, from NVIDIA's data sheets, or CPUs."""
 
 from typing import NamedTuple
 
@@ -25,6 +25,11 @@ CARDS = {
     "h100": Card(989, 80, 450),
     "h200": Card(989, 140, 450),
 }
+
+
+def cpu_hardware(capacity: float) -> Hardware:
+    """Round figures for a rank of two cores, on nodes that Ethernet joins."""
+    return Hardware(0.06, 1, capacity, network=10)
 
 
 def hardware_of(name: str | None) -> Hardware:

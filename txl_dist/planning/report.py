@@ -36,7 +36,7 @@ def plan(
     train = config.train
     if train.replicas == "nodes" and place.world_size % place.nodes:
         raise UserError(
-            f"train.replicas=nodes needs as many GPUs on each node, but {place.world_size} do not "
+            f"train.replicas=nodes needs as many ranks on each node, but {place.world_size} do not "
             f"divide among {place.nodes} nodes."
         )
     replicas = replica_count(config, place.nodes)
@@ -60,6 +60,7 @@ def plan(
     save_s = checkpoint / timing.DISK_BYTES_PER_S
     return {
         "parameters": count_parameters(config),
+        "device": "gpu" if place.on_gpu else "cpu",
         "gpus": place.world_size,
         "nodes": place.nodes,
         "replicas": replicas,
@@ -175,7 +176,8 @@ def _warnings(config: Config, place: Placement, step: StepCost, fits: bool) -> l
     lanes = most_lanes(config, place)
     if (enough := math.ceil(config.train.batch_size / lanes)) < place.world_size:
         warnings.append(
-            f"{enough} GPUs would be as fast: the busiest would also have {lanes} lanes."
+            f"{enough} {'GPUs' if place.on_gpu else 'ranks'} would be as fast, since the busiest "
+            f"would also have {lanes} lanes."
         )
     if step.communication > step.compute:
         warnings.append(

@@ -1,4 +1,4 @@
-"""Estimates the time of a step, a validation and a save. docs/recipes.md gives the model."""
+"""Estimates the time of a step, a validation and a save. docs/reference/runs.md has the method."""
 
 import math
 from typing import NamedTuple
@@ -14,9 +14,9 @@ from txl_dist.planning.memory import Placement, most_lanes, replica_count, store
 from txl_dist.planning.traffic import Hardware, between_replicas, within_a_replica
 
 # The host's seconds, from the `txl bench host` figures in docs/performance.md.
-HOST_S_FOR_A_LAYER = {"compiled": 2.0e-3, "eager": 8.7e-3, "zero_3": 34e-3}  # in each micro-batch
-HOST_S_FOR_AN_UPDATE = 6.4e-3
-HOST_S_FOR_THE_LOOP = 1.7e-3  # all that remains beside a CUDA graph, whose launch is left out
+HOST_S_FOR_A_LAYER = {"compiled": 0.66e-3, "eager": 2.7e-3, "zero_3": 11e-3}  # in each micro-batch
+HOST_S_FOR_AN_UPDATE = 2.5e-3
+HOST_S_FOR_THE_LOOP = 1.3e-3  # all that remains beside a CUDA graph, whose launch is left out
 
 DISK_BYTES_PER_S = 1e9  # assumed, for all ranks together
 SNAPSHOT_BYTES_PER_S = 5e9  # likewise; the loop waits only for this copy to host memory

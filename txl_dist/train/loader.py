@@ -45,10 +45,16 @@ class Loader(ABC):
 
     @abstractmethod
     def batch(self, step: int) -> Batch:
-        """The batch of `step`, counted from 1, in host memory. A thread asks ahead of time."""
+        """Returns the batch of `step`, counted from 1, as a dict of tensors in host memory.
+
+        A thread calls it ahead of time, so it must depend on `step` alone.
+        """
 
     def state(self, step: int) -> State:
-        """What a checkpoint after `step` must hold for the loader, as JSON. Rank 0's is stored."""
+        """Returns what a checkpoint after `step` must hold for the loader, in JSON's types.
+
+        Only rank 0's is stored.
+        """
         return {}
 
 

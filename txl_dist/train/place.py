@@ -18,7 +18,7 @@ from txl_dist.data.lanes import even_passes, lanes_of_rank, micro_batches
 from txl_dist.data.mixture import parts_of
 from txl_dist.errors import UserError, one_line
 from txl_dist.inference.capacity import check_fits
-from txl_dist.inference.language_model import inference_attention
+from txl_dist.inference.loading import inference_attention
 from txl_dist.model.counts import count_parameters
 from txl_dist.model.ops import DTYPES, resolve_precision
 from txl_dist.planning.budget import in_words, passes_over

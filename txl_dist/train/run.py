@@ -127,7 +127,9 @@ def _prepare_folder(
     run_dir: RunDir, request: Request, resolved: ResolvedRun, start: dict[str, Any]
 ) -> None:
     if request.kept:
-        log.info(f"The run keeps its own {', '.join(request.kept)}.")
+        log.info(
+            f"The command does not set these, so they stay as before: {', '.join(request.kept)}."
+        )
     resume = resolved.resume
     set_aside_later_work(run_dir, resume)
     record = RunRecord.read(run_dir.path)

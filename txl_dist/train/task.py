@@ -46,7 +46,7 @@ class Task:
         return self.mean_loss(nll, batch) | auxiliary, memory
 
     def mean_loss(self, nll: Tensor, batch: Batch) -> Losses:
-        """The "loss" from each target's [B, T]. It leaves out prompts, and obeys `half_loss`."""
+        """Averages each target's loss [B, T]. It leaves out prompts, and follows `half_loss`."""
         first = nll.size(1) // 2 if self.config.train.half_loss else 0
         if TARGET_WEIGHTS not in batch:
             return {"loss": nll[:, first:].mean()}

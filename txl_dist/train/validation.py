@@ -27,7 +27,8 @@ from txl_dist.data.shards import Chunk
 from txl_dist.errors import StoppedError, TxlError, as_run_error
 from txl_dist.inference.evaluate import Score, score_share, total_score, weighted
 from txl_dist.inference.generate import Sampling, generate
-from txl_dist.inference.language_model import LanguageModel, frozen_model
+from txl_dist.inference.language_model import LanguageModel
+from txl_dist.inference.loading import frozen_model
 from txl_dist.model import TransformerXL
 from txl_dist.train.metrics.logger import MetricsLogger
 from txl_dist.train.state import TrainState
@@ -108,7 +109,7 @@ class Validator:
         for saved in checkpoints if settings.valid_tokens < longest - 1 else ():
             step = saved.training["step"]
             PROGRESS.mark(f"the validation of step {step:,}")
-            with survived(f"Step {step:,} keeps a loss from the front of the validation split."):
+            with survived(f"Step {step:,} was not validated again, and keeps its earlier loss."):
                 with self.group.sync_errors():
                     weights, ranks = dict(saved.weights()), saved.token_ranks()
                 losses[step] = self._score(weights, ranks)[1].loss

@@ -167,5 +167,10 @@ def _books(request: Request, copy: Copy) -> _Recipe:
     return _Recipe(splits, FixedVocabulary(tokenizer), {"words": words})
 
 
-_RECIPES = {"enwik8": _bytes, "text8": _bytes, "lm1b": _sentences, "pg19": _books}
-_RECIPES |= {"shakespeare": _shakespeare}
+_RECIPES = {
+    "enwik8": _bytes,
+    "text8": _bytes,
+    "lm1b": _sentences,
+    "pg19": _books,
+    "shakespeare": _shakespeare,
+}
