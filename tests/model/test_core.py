@@ -51,6 +51,18 @@ def test_steps_pieces_and_lone_episodes_give_the_whole_segments_result(
     close(core(vectors[1:2, 17:], empty.select([1]), reset[1:2, 17:])[0], whole[1:2, 17:])
 
 
+@pytest.mark.parametrize("cmem_len", [0, 2])
+@pytest.mark.parametrize("mem_len", [0, 1])
+def test_the_shortest_memories_give_the_same_result_by_steps_and_train(mem_len, cmem_len):
+    core = core_of(CompressConfig(cmem_len=cmem_len, rate=1))
+    vectors, empty = torch.randn(2, 6, 16, requires_grad=True), core.empty_memory(2, mem_len)
+    whole, _ = core(vectors, empty)
+    with torch.no_grad():
+        close(in_pieces(core, vectors, empty, torch.zeros(2, 6), list(range(1, 6))), whole)
+    whole[:, -1, 0].sum().backward()
+    assert vectors.grad[:, -1].any() and vectors.grad[:, -2].any() == bool(mem_len + cmem_len)
+
+
 @pytest.mark.parametrize(("cmem_len", "rate"), [(0, 1), (2, 3)])
 def test_it_is_the_language_model_on_segments_of_one_group(cmem_len, rate):
     compress = CompressConfig(cmem_len=cmem_len, rate=rate)

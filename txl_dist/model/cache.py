@@ -22,7 +22,8 @@ class KeyValueCache:
         self.r = r  # [H, P, D]
         # Stored heads first, as the CPU's attention reads them.
         self._buffer = rows.new_empty(2, heads, lanes, self.end + free, width).transpose(1, 2)
-        self._buffer[:, :, :, : self.end] = rows
+        if self.end:  # after an empty write with gradients on, autograd would refuse the next
+            self._buffer[:, :, :, : self.end] = rows
         # If set, the buffer is a ring: one new row replaces the row at this index, on the device.
         self.ring_slot: Tensor | None = None
 
