@@ -58,7 +58,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 docs: install
-	$(BIN)/python -m txl_dist.config.reference docs/config.md
+	$(BIN)/python docs/make_reference.py
 
 check-install: install
 	.ci/check-install

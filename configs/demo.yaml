@@ -1,4 +1,4 @@
-# A byte-level model of the Python standard library: no download, three or four minutes on 2 cores.
+# A byte-level model of the Python standard library: no download, about two minutes on 2 cores.
 data:
   path: builtin:python
 model:

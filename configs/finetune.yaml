@@ -15,6 +15,5 @@ optim:
 eval:
   every: 250
   valid_tokens: 250000
-  lanes: 4
 checkpoint:
   every: 250

@@ -1,4 +1,4 @@
-# Raw speech at 8 kHz, as mu-law codes: 7 to 11 minutes on 2 cores. docs/speech.md prepares the data.
+# Raw speech at 8 kHz, as mu-law codes: about six minutes on a CPU. docs/speech.md prepares the data.
 extends: demo_fast
 data:
   path: data/speech

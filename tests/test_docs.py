@@ -1,3 +1,4 @@
+import ast
 import doctest
 import json
 import math
@@ -12,26 +13,39 @@ from pyarrow import parquet
 from transformers import AutoModelForCausalLM
 
 import txl_dist
+from docs.make_reference import pages
 from tests.support.pretrained import save_pretrained, their_losses
 from tests.support.ranks import command, on_ranks, train
-from tests.support.samples import ROOT
-from txl_dist.cli import main
+from tests.support.samples import ROOT, prose
+from txl_dist.cli import COMMANDS, load_command, main
 from txl_dist.config import load_config
 from txl_dist.config.load import FIELDS, presets
-from txl_dist.config.reference import with_current_tables
 from txl_dist.model.counts import count_parameters
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-def test_every_key_is_documented_from_the_schema():
-    page = (ROOT / "docs/config.md").read_text()
+def test_the_reference_is_that_of_the_code():
     assert all(field.description for field in FIELDS.values())
-    assert page == with_current_tables(page), "run `make docs`"
+    assert all(own.help for name in COMMANDS for own in load_command(name)[1]._actions)
+    for path, page in pages().items():
+        assert path.read_text() == page, "run `make docs`"
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "txl_dist").rglob("*.py"))
+    texts = [
+        node.value
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    quoted = re.findall(r"(?m)^### `(.*)`$", (ROOT / "docs/troubleshooting.md").read_text())
+    assert quoted and [own for own in quoted if not any(own in text for text in texts)] == []
 
 
 def run_examples(folder, examples):
@@ -60,8 +74,6 @@ def test_the_examples_run(txl, letters, tmp_path, monkeypatch):
     assert len(examples) == 5
     on_ranks(1, run_examples, tmp_path, examples).ok()
     on_ranks(1, run_docstrings, tmp_path).ok()
-    (tmp_path / "example.yaml").write_text(*blocks("config.md", "yaml"))
-    assert load_config("example.yaml").optim.lr == 1e-4
 
 
 def changed(page, changes):
@@ -72,7 +84,7 @@ def changed(page, changes):
     return text
 
 
-def follow_page(folder, page, changes):
+def follow_page(folder, page, changes, yaml_name=None):
     """Runs a page's blocks in order, with no network, and with `changes` that make it quick."""
     os.chdir(folder)
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HOME": str(folder / "hf")}
@@ -80,15 +92,32 @@ def follow_page(folder, page, changes):
         if language == "python":
             exec(block, {})
         elif language == "yaml":
-            (folder / "tasks").mkdir()
-            (folder / "tasks/unseen.yaml").write_text(block)
-        else:
+            (folder / yaml_name).parent.mkdir(exist_ok=True)
+            (folder / yaml_name).write_text(block)
+        elif language == "bash":
             for line in block.replace("\\\n", "").splitlines():
                 assert main(shlex.split(line)[1:]) == 0, line
 
 
+def test_the_tutorial_and_then_the_page_on_sizes(tmp_path):
+    (tmp_path / "my-texts").mkdir()
+    for seed in range(3):
+        (tmp_path / f"my-texts/{seed}.txt").write_text(prose(200, seed))
+    quick = {"train.epochs=2": "train.steps=2 eval.sample_tokens=0"}
+    assert (
+        "Scores by eval.mem_len"
+        in on_ranks(1, follow_page, tmp_path, "tutorial.md", quick).ok().out
+    )
+    assert txl_dist.load(tmp_path / "models/mine").config.optim.name == "muon"
+    planned = on_ranks(1, follow_page, tmp_path, "sizing.md", {}, "medium.yaml").ok().out
+    assert "8 GPU(s) on 2 node(s)" in planned
+    assert load_config(tmp_path / "medium.yaml").optim.lr == 3e-3
+
+
+@pytest.mark.slow
 def test_the_page_from_parquet_to_an_lm_eval_score(tmp_path):
-    on_ranks(1, follow_page, tmp_path, "workflow.md", {"steps=200": "steps=2"}).ok()
+    quick = {"steps=200": "steps=2"}
+    on_ranks(1, follow_page, tmp_path, "workflow.md", quick, "tasks/unseen.yaml").ok()
     (results,) = (tmp_path / "results").rglob("results*.json")
     score = json.loads(results.read_text())["results"]["unseen"]["bits_per_byte,none"]
     texts = parquet.read_table(tmp_path / "unseen.parquet")["text"].to_pylist()
@@ -99,7 +128,7 @@ def test_the_page_from_parquet_to_an_lm_eval_score(tmp_path):
 
 def test_the_page_from_import_to_export(tmp_path):
     source = save_pretrained(tmp_path / "source", max_position_embeddings=512)
-    changes = {"HuggingFaceTB/SmolLM2-135M-Instruct": "source", "train.epochs=1": "train.steps=3"}
+    changes = {"HuggingFaceTB/SmolLM2-135M-Instruct": "source"}
     on_ranks(1, follow_page, tmp_path, "pretrained.md", changes).ok()
     ids = torch.randint(300, (50,))
     tuned = their_losses(AutoModelForCausalLM.from_pretrained(tmp_path / "smol-tuned"), ids)
@@ -124,7 +153,7 @@ def test_the_page_from_a_sweep_to_its_table_and_plots(letters, tmp_path):
     assert [row.split(",")[:2] for row in rows] == [["0", "2"], ["64", "2"]]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_keys_exist(page):
     text = page.read_text()
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
@@ -136,6 +165,7 @@ def test_links_and_keys_exist(page):
     mentioned = set(re.findall(rf"[` ]((?:{sections})\.[a-z_0-9]+)[=`]", text))
     files = {
         "train.py",
+        "train.jsonl",
         "eval.py",
         "model.pt",
         "model.safetensors",

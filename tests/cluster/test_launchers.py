@@ -49,6 +49,7 @@ def test_two_ranks_under_mpi(expected, words, tmp_path):
     assert_same_run(tmp_path, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("mpirun.openmpi"), reason="needs Debian's openmpi-bin")
 def test_open_mpi_passes_on_usr1_and_resumes_the_same_run(words, tmp_path):
     launch = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", "2"]
@@ -69,6 +70,7 @@ def test_open_mpi_passes_on_usr1_and_resumes_the_same_run(words, tmp_path):
     assert_same_run(folder, tmp_path / "straight")
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_rank_and_the_run_is_the_same(txl, words):
     settings = [f"{key}={value}" for key, value in TINY.items()]
     options = ["--kills", 1, "--kill-every", 3, "--json", f"data.path={words}"]
@@ -87,6 +89,7 @@ def test_a_mistake_under_the_deepspeed_launcher():
     command(*deepspeed("--num_gpus=2"), SCRIPT, "dmeo").refused("Did you mean 'demo'")
 
 
+@pytest.mark.slow
 def test_deepspeeds_ranks_save_the_same_run_when_their_launcher_is_killed(words, tmp_path):
     folder, hostfile = tmp_path / "run", tmp_path / "hostfile"
     hostfile.write_text("localhost slots=2\n")

@@ -4,6 +4,7 @@ It needs no data and no GPU. Unless you name other hardware, it assumes H100s wi
 """
 
 import argparse
+import math
 from typing import Any
 
 import txl_dist
@@ -75,12 +76,13 @@ def run(args: argparse.Namespace) -> None:
 def show(found: dict[str, Any]) -> None:
     unit = "GPU" if found["device"] == "gpu" else "rank"
     hardware = found["hardware"]
-    network = f", and {hardware['network']:.4g} Gbit/s for each node" * (found["nodes"] > 1)
+    rates = [f"{hardware['tflops']:.3g} TFLOP/s for each {unit}"]
+    if math.isfinite(hardware["bandwidth"]):  # `txl check` finds none if a node has one rank
+        rates.append(f"{hardware['bandwidth']:.3g} GB/s within a node")
+    if found["nodes"] > 1:
+        rates.append(f"{hardware['network']:.4g} Gbit/s between nodes")
     _show_lines(_sizes(found, unit))
-    console.result(
-        f"Estimates, at {hardware['tflops']:.3g} TFLOP/s and {hardware['bandwidth']:.3g} GB/s for "
-        f"each {unit}{network}"
-    )
+    console.result(f"Estimates, at {', '.join(rates)}")
     _show_lines(_times(found, unit))
     scaling = [
         {

@@ -119,10 +119,9 @@ def run(args: argparse.Namespace) -> None:
     options = given(args)
     corpus, by_source = txl_dist.prepare(*options.pop("sources"), **options)
     if by_source:
-        console.table("Tokens by source, and in how many documents", by_source)
-    title = (
-        f"{args.out or corpus.location}: {len(corpus.tokenizer):,} {corpus.tokenizer.kind} symbols"
-    )
+        console.table("The tokens from each source, and how many documents they are in", by_source)
+    tokenizer = corpus.tokenizer
+    title = f"{args.out or corpus.location}: a {tokenizer.kind} vocabulary of {len(tokenizer):,}"
     console.result(title + corpus.caveat)
     for name, split in corpus.manifest["splits"].items():
         share = f", {split['unknown'] / split['tokens']:.1%} unknown" if split["unknown"] else ""

@@ -36,10 +36,10 @@ def describe_update(setup: EngineSetup) -> str:
     """Whose code reduces, checks and clips the gradients, for the run's first lines."""
     engine = setup.engine
     if uses_fast_update(setup):
-        return "txl_dist's communication and overflow check (engine.fast_update), DeepSpeed's step"
+        return "DeepSpeed's optimizer, with txl_dist's faster communication (engine.fast_update)"
     if engine.name == "fairscale" or engine.zero_stage == 0:
         library = "FairScale" if engine.name == "fairscale" else "DeepSpeed"
-        return f"{library}'s reduction and step, txl_dist's overflow check"
+        return f"{library}'s own, with txl_dist's check for non-finite gradients"
     key = _users_loss_scaling(setup)
     return "DeepSpeed as it ships" + f", since --deepspeed_config sets {key}" * bool(key)
 
