@@ -118,6 +118,13 @@ def test_resized_memory_keeps_its_newest_rows():
     assert torch.equal(longer.rows[0][:, 2:], memory.rows[0])
 
 
+def test_every_method_takes_the_options_that_a_task_passes_on():
+    model, ids = tiny_model().eval(), torch.randint(9, (2, 4))
+    memory, options = model.empty_memory(2, 3), {"seeds": None, "tail_rows": (8, 8)}
+    hidden, _, _ = model.encode(ids, memory, None, **options)
+    assert torch.equal(hidden, model.forward_hidden(ids, memory, **options)[0])
+
+
 def test_only_the_lanes_with_non_finite_memory_are_emptied():
     empty = tiny_model().empty_memory(2, 3)
     memory = empty.after(list(torch.randn(2, 2, 3, 16)))

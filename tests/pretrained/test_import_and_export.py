@@ -15,6 +15,7 @@ from tests.support.ranks import command, train
 from tests.support.samples import logged, prose, saved_weights
 from txl_dist.checkpoint import format as model_format
 from txl_dist.config import load_config
+from txl_dist.data.corpus import SPLITS
 
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA_3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
@@ -97,7 +98,7 @@ def test_text_cut_from_a_book_begins_with_that_token_too(books, imported, tmp_pa
     source = write_records(tmp_path / "books.jsonl", texts)
     corpus, _ = txl_dist.prepare(source, out=tmp_path / "data", vocab=imported)
     spelled = 0
-    for name in ("train", "valid", "test"):
+    for name in SPLITS:
         split = corpus.split(name)
         ids, starts = split.read(0, len(split)), split.starts(0, len(split))
         assert starts.sum() == books and (starts == (ids == 0)).all()
@@ -106,6 +107,15 @@ def test_text_cut_from_a_book_begins_with_that_token_too(books, imported, tmp_pa
         assert name == "train" or txl_dist.load(imported).score(split).bytes == pytest.approx(size)
         spelled += size
     assert spelled == sum(len(own["text"]) for own in texts)
+
+
+def test_a_book_that_spells_that_token_itself_gives_the_same_ids(imported, tmp_path):
+    ids = []
+    for name, text in {"plain": prose(300), "spelled": f"<s>{prose(300)}"}.items():
+        (tmp_path / f"{name}.txt").write_text(text)
+        corpus, _ = txl_dist.prepare(tmp_path / f"{name}.txt", out=tmp_path / name, vocab=imported)
+        ids.append([own.read(0, len(own)).tolist() for own in map(corpus.split, SPLITS)])
+    assert ids[0] == ids[1]
 
 
 def test_a_lane_that_begins_within_a_book_has_that_token_before_it(imported, tmp_path):

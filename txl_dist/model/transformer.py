@@ -126,7 +126,6 @@ class TransformerXL(Backbone):
 
         It takes the options of `forward`.
         """
-        options.pop("tail_rows", None)
         return self.encode(torch.as_tensor(ids), memory, **options)[:2]
 
     def encode(
@@ -137,8 +136,12 @@ class TransformerXL(Backbone):
         same_length: bool = False,
         clamp_len: int | None = None,
         seeds: DropoutSeeds | None = None,
+        tail_rows: Sequence[int] | None = None,
     ) -> tuple[Tensor, Memory, dict[str, Tensor]]:
-        """Runs the layers on a segment. The arguments are those of `forward`.
+        """Runs the layers on a segment, without the softmax.
+
+        It takes all the options of `forward`, so that a task can pass them on. `tail_rows` has no
+        effect here.
 
         Returns:
             The last layer's output [B, T, d_model], the next memory, and a dict that in training

@@ -109,9 +109,12 @@ class TokenRange(NamedTuple):
         return ~np.isin(self.parts[:, 0], self.spool.starts)
 
     def _pieces(self, size: int) -> Iterator[Chunk]:
-        counted = np.ones(len(self.separator), bool) if self.spool.has_prompts else None
-        joint = Chunk(self.separator, np.array([len(self.separator)]), counted)
-        opening = Chunk(self.opening, np.array([0]), np.zeros(len(self.opening), bool))
+        def added(ids: np.ndarray, start: int, counts: bool) -> Chunk:
+            counted = np.full(len(ids), counts) if self.spool.has_prompts else None
+            return Chunk(ids, np.array([start]), counted)
+
+        joint = added(self.separator, len(self.separator), counts=True)
+        opening = added(self.opening, 0, counts=False)
         needs_opening = self._needs_opening()
         for number, (start, stop) in enumerate(self.parts):
             if number:
