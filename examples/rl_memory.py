@@ -1,6 +1,6 @@
 """PPO with a Transformer-XL memory, on any Gymnasium environment with discrete actions.
 
-    pip install '.[rl]'
+    pip install -e '.[rl]'
     python examples/rl_memory.py --env popgym-RepeatPreviousMedium-v0
     tensorboard --logdir runs/rl
 
@@ -28,7 +28,7 @@ try:
     import gymnasium as gym
     import popgym  # noqa: F401 (registers its environments)
 except ImportError as missing:
-    sys.exit(f"error: {missing}. In the checkout, run: pip install '.[rl]'")
+    sys.exit(f"error: {missing}. In the checkout, run: pip install -e '.[rl]'")
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -71,7 +71,7 @@ def table(title: str, rows: Sequence[Mapping[str, object]], decimals: int = 2) -
         if isinstance(value, bool):
             return text.Text("yes" if value else "no")
         if isinstance(value, float):
-            return text.Text(f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{decimals}f}")
+            return text.Text(f"{value:,.{decimals if abs(value) < 10**decimals else 0}f}")
         return text.Text(f"{value:,}" if type(value) is int else str(value))
 
     drawn = table.Table(box=box.SIMPLE_HEAD)

@@ -189,4 +189,7 @@ def test_what_went_where_is_printed_by_source(txl, tmp_path, monkeypatch):
     write(tmp_path / "[b].jsonl", ["two", "seven"])
     out = txl("prepare", "a.jsonl", "--valid", "[b].jsonl", "--out", "out").ok().out
     rows = [" ".join(line.split()) for line in out.splitlines() if ".jsonl" in line]
-    assert rows == ["a.jsonl 8 in 2 0 in 0 1", "[b].jsonl 0 in 0 8 in 2 0"]
+    assert rows == [
+        "a.jsonl 8 in 2 document(s) 0 in 0 document(s) 1",
+        "[b].jsonl 0 in 0 document(s) 8 in 2 document(s) 0",
+    ]

@@ -97,6 +97,15 @@ def test_a_plan_for_cpus_has_their_figures_and_does_not_speak_of_gpus(plan, txl)
     txl("plan", *arguments, "--gpu", "h100").refused("--gpu and --cpu")
 
 
+def test_many_passes_without_dropout_are_warned_about(letters, plan, txl, tmp_path):
+    keys = [f"data.path={letters}", f"run.dir={tmp_path}", "train.epochs=11"]
+    assert "by heart" in str(plan(*keys)["warnings"])
+    assert "by heart" in txl("train", *keys, "--dry-run").ok().err
+    assert "by heart" not in str(plan(*keys, "model.dropout=0.1")["warnings"])
+    assert " seconds, or " in txl("plan", *keys).ok().out
+    txl("plan", "--steps", 5).refused("train.steps=VALUE")
+
+
 def test_cards_by_name(plan, txl):
     a100, h100 = (plan("enwik8_24l", "--gpu", name) for name in ("A100", "h100"))
     assert a100["hours"] / h100["hours"] == pytest.approx(989 / 312, rel=0.02)

@@ -11,6 +11,7 @@ from tensorboard.plugins.hparams import metadata
 
 from tests.support.ranks import start_training, train, wait_for_step
 from tests.support.samples import logged, saved_weights, steps_in_tensorboard, tiny_run
+from txl_dist.cli import status
 
 
 def test_each_step_save_and_validation_has_its_line_and_its_times(stopped, words):
@@ -60,7 +61,9 @@ def test_layer_norms_are_the_same_on_every_engine(words, tmp_path):
     assert found[-1]["weight_norm/layer_01"] == pytest.approx(layer.norm().item(), rel=1e-5)
 
 
-def test_status_tells_running_stopped_and_finished_apart(straight, stopped, words, txl, tmp_path):
+def test_status_tells_running_stopped_and_finished_apart(
+    straight, stopped, words, txl, tmp_path, monkeypatch
+):
     live = tmp_path / "[red]live"
     with start_training(1, tiny_run(words, live, "train.steps=100000", "eval.every=2")) as job:
         wait_for_step(live, 4)
@@ -75,7 +78,11 @@ def test_status_tells_running_stopped_and_finished_apart(straight, stopped, word
     }  # fmt: skip
     table = txl("status", live, words).ok().out
     assert "stopped" in table and "[red]live" in table
+    assert "train.steps=100000" in txl("status", straight, live).ok().out
+    monkeypatch.setattr(status, "MOST_KEYS", 1)
+    assert "keys, which --json lists" in txl("status", straight, live).ok().out
     txl("status", words).refused("not a run folder")
+    txl("status", words / "absent").refused("does not exist", "queued")
 
 
 def test_a_short_run_without_validation_prints_its_loss(words, tmp_path):

@@ -6,7 +6,7 @@ import torch
 from tests.support.ranks import train
 from tests.support.samples import assert_same_run, checkpoints, logged, tiny_run
 from txl_dist.config import OptimConfig
-from txl_dist.config.schedule import learning_rate
+from txl_dist.config.schedule import learning_rate, points_past_the_end
 
 
 def rates(steps, **settings):
@@ -35,6 +35,12 @@ def test_wsd_holds_then_decays_linearly():
     )
     assert rates(3, schedule="wsd", decay_steps=2, min_lr_ratio=0.2) == pytest.approx([1, 1, 0.6])
     assert rates(3, schedule="wsd", decay_share=0) == [1, 1, 1]
+
+
+def test_a_warm_up_that_is_too_long_is_reported_with_the_highest_rate_reached():
+    settings = {"warmup_steps": 100, "schedule": "wsd", "decay_share": 0.7}
+    (warning,) = points_past_the_end(OptimConfig(lr=1, **settings), 56)
+    assert warning.endswith(f"only to {max(rates(56, **settings)):.2g}.")
 
 
 def test_every_point_past_the_end_is_named(txl, words, tmp_path):

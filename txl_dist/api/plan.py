@@ -16,7 +16,7 @@ from txl_dist.data.corpus import CORPUS, Corpus
 from txl_dist.data.locate import BUILTIN, open_data
 from txl_dist.errors import UserError
 from txl_dist.planning import report
-from txl_dist.planning.budget import in_steps, passes_by_corpus
+from txl_dist.planning.budget import in_steps, overfitting_warnings, passes_by_corpus
 from txl_dist.planning.cards import cpu_hardware, hardware_of
 from txl_dist.planning.memory import Placement
 from txl_dist.planning.traffic import Hardware
@@ -45,7 +45,7 @@ def plan(
         gpus: The number of ranks.
         gpu: A card's name, as "a100". By default the figures are about an H100's.
         gpus_per_node: The ranks on each node.
-        network: Each node's link to the others in Gbit/s; by default 3,200.
+        network: Each node's link to the others in Gbit/s; by default 3,200, or 10 with `cpu`.
         gpu_memory: Each GPU's memory in GiB, in place of the card's.
         tflops: The TFLOP/s that a GPU sustains, in place of the card's.
         bandwidth: Each GPU's link within its node in GB/s, in place of the card's.
@@ -89,8 +89,9 @@ def plan(
         network or card.network,
     )
     place = Placement(gpus, precision, not cpu, math.ceil(gpus / gpus_per_node))
-    passes = passes_by_corpus(complete, corpus)
-    return report.plan(complete, place, hardware, gpus_per_node, price) | {"passes": passes}
+    found = report.plan(complete, place, hardware, gpus_per_node, price)
+    found["warnings"] += overfitting_warnings(complete, corpus)
+    return found | {"passes": passes_by_corpus(complete, corpus)}
 
 
 def as_it_would_train(config: Config, trust_code: bool) -> tuple[Config, Corpus | None]:

@@ -204,7 +204,9 @@ def _rows(sources: list[Source], tally: Tally) -> list[dict[str, str]]:
     for name, own in numbers_of.items():
         row = {"source": os.fsencode(name).decode(errors="replace")}
         for split, tokens in tally.tokens.items():
-            row[split] = f"{tokens[own].sum():,} in {tally.documents[split][own].sum():,}"
+            row[split] = (
+                f"{tokens[own].sum():,} in {tally.documents[split][own].sum():,} document(s)"
+            )
         if (left_out := tally.documents["left out"]).any():
             row["documents left out"] = f"{left_out[own].sum():,}"
         rows.append(row)

@@ -40,9 +40,13 @@ def run_folders(runs: Sequence[str | Path]) -> list[Path]:
     """Those that are run folders. A shell's glob may name others too."""
     folders = list(map(files.user_path, runs))
     others = [folder for folder in folders if not _is_run(folder)]
+    if folders and not any(folder.exists() for folder in folders):
+        raise UserError(
+            f"{folders[0]} does not exist. If its job is queued or starting, try later."
+        )
     if len(others) == len(folders):
         raise UserError(
-            f"{next(iter(folders), None)} is not a run folder. Name one that run.dir gave."
+            f"{next(iter(folders), None)} is not a run folder. Name the run.dir of a run."
         )
     if others:
         log.warning(f"Left out, as they are not run folders: {', '.join(map(str, others))}")

@@ -5,6 +5,7 @@ Commands import torch only once they run, so that `--help` and mistakes are answ
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -15,6 +16,7 @@ from typing import NoReturn
 
 from txl_dist import console, urls
 from txl_dist.cli.ranks import report_once
+from txl_dist.config.load import FIELDS
 from txl_dist.errors import (
     RunError,
     TxlError,
@@ -51,7 +53,12 @@ OUT_OF_MEMORY = (
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See {self.prog} --help.")
+        unknown = re.match(r"unrecognized arguments: --([\w-]+)", message)
+        keys = [
+            key for key in FIELDS if unknown and key.endswith(f".{unknown[1].replace('-', '_')}")
+        ]
+        hint = f"To set a config key, write {keys[0]}=VALUE. " if keys else ""
+        raise UserError(f"{message}. {hint}See {self.prog} --help.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

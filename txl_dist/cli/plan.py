@@ -10,7 +10,7 @@ from typing import Any
 import txl_dist
 from txl_dist import console
 from txl_dist.cli.arguments import add_config, given, print_json, split_config, whole_number
-from txl_dist.planning.budget import in_words
+from txl_dist.planning.budget import as_duration, in_words
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the number of GPUs, or of ranks with --cpu (default: 1)",
     )
     parser.add_argument(
-        "--gpu", metavar="NAME", help="the card: v100, a100-40, a100, l40s, h100-pcie, h100 or h200"
+        "--gpu",
+        metavar="NAME",
+        help="the card: v100, a100-40, a100 (with 80 GB), l40s, h100-pcie, h100 or h200",
     )
     parser.add_argument(
         "--gpus-per-node",
@@ -98,13 +100,14 @@ def show(found: dict[str, Any]) -> None:
     ]
     console.table(f"Estimates by the number of {unit}s", scaling)
     gib = hardware["capacity"] / 2**30
+    headings = {
+        "zero_stage": "ZeRO",
+        "passes": "micro-batches",
+        "micro_batch_size": "lanes in each",
+    }
     rows = [
-        {
-            k.removesuffix("_gib")
-            .replace("zero_", "ZeRO ")
-            .replace("micro_batch_size", "micro-batch"): v
-            for k, v in row.items()
-        }
+        {heading: row[name] for name, heading in headings.items()}
+        | {name.removesuffix("_gib"): row[name] for name in row if name not in headings}
         for row in found["estimated_memory"]
     ]
     console.table(
@@ -143,20 +146,22 @@ def _sizes(found: dict[str, Any], unit: str) -> dict[str, str]:
 
 def _times(found: dict[str, Any], unit: str) -> dict[str, str]:
     ms = {part: f"{1000 * seconds:,.1f}" for part, seconds in found["estimated_step_s"].items()}
+    spent = f"{found['gpu_hours']:,.2f} {unit}-hours"
     cost = "" if found["cost"] is None else f", which cost {found['cost']:,.2f}"
     lines = {
         "A step": f"{ms['total']} ms: {ms['compute']} computing, and {ms['exposed']} waiting for "
         f"communication that takes {ms['communication']} in all",
-        "Python": f"{ms['host']} ms to launch a step, which cannot be shorter than that",
-        "The run": f"{found['hours']:,.2f} hours, or {found['gpu_hours']:,.1f} {unit}-hours{cost}",
+        "Launching": f"Python needs {ms['host']} ms for a step, however fast the {unit}s are",
+        "The run": f"{as_duration(found['hours'])}, or {spent}{cost}",
     }
     if other := found["with_replicas"]:
         lines["Replicas"] = (
             f"train.replicas=nodes would give {other['step_ms']:,.1f} ms a step "
-            f"and {other['hours']:,.2f} hours, at a slightly higher loss"
+            f"and {as_duration(other['hours'])}, at a slightly higher loss"
         )
+    if (enough := found["most_useful_gpus"]) < found["estimated_scaling"][-1]["gpus"]:
+        lines["Scaling"] = f"more than {enough} {unit}(s) would hardly shorten the run"
     return lines | {
-        "Scaling": f"more than {found['most_useful_gpus']} {unit}(s) would hardly shorten the run",
         "Suggested": f"checkpoint.every={found['suggested_checkpoint_every']} or more, "
         f"the same eval.every, and eval.lanes={found['suggested_eval_lanes']}",
     }

@@ -119,7 +119,9 @@ def run(args: argparse.Namespace) -> None:
     options = given(args)
     corpus, by_source = txl_dist.prepare(*options.pop("sources"), **options)
     if by_source:
-        console.table("The tokens from each source, and how many documents they are in", by_source)
+        console.table(
+            "Tokens from each source" + ", without separators" * bool(args.separator), by_source
+        )
     tokenizer = corpus.tokenizer
     title = f"{args.out or corpus.location}: a {tokenizer.kind} vocabulary of {len(tokenizer):,}"
     console.result(title + corpus.caveat)

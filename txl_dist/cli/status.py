@@ -8,6 +8,8 @@ import txl_dist
 from txl_dist import console, files
 from txl_dist.cli.arguments import print_json
 
+MOST_KEYS = 6  # in the column of differences
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -36,4 +38,7 @@ def _row(run: dict[str, Any]) -> dict[str, str]:
         "best": "" if score is None else f"{score:.3f} {run['metric']} at {run['best_step']:,}",
         "left": str(timedelta(seconds=round(left))) if left else "",
     }
-    return row | {"differences": " ".join(f"{k}={v}" for k, v in run["differences"].items())}
+    differences = [f"{key}={value}" for key, value in run["differences"].items()]
+    if len(differences) > MOST_KEYS:
+        differences = [f"{len(differences)} keys, which --json lists"]
+    return row | {"differences": " ".join(differences)}

@@ -66,8 +66,9 @@ def points_past_the_end(optim: OptimConfig, steps: int) -> Iterator[str]:
     """A sentence for each part of the schedule that a run of `steps` never reaches."""
     warmup = optim.warmup_steps
     if warmup > steps:
-        last = learning_rate(optim, steps, steps)
-        yield f"optim.warmup_steps={warmup} is too long: the rate gets only to {last:.2g}."
+        sampled = range(steps, 0, -math.ceil(steps / 1000))  # a decay may begin before the end
+        peak = max(learning_rate(optim, step, steps) for step in sampled)
+        yield f"optim.warmup_steps={warmup} is too long: the rate gets only to {peak:.2g}."
     held = last_held_step(optim, steps)
     if held is not None and held < 0:
         yield f"optim.decay_steps={optim.decay_steps} is too long: the rate never peaks."

@@ -53,7 +53,8 @@ class DataConfig(Section):
     """The corpus: a folder made by `txl prepare`, or its URL. `builtin:python` is the source of
     Python's standard library."""
     mix: Annotated[dict[Text, PositiveFloat], Field(min_length=1)] | None = None
-    """Several corpora and their weights, such as `data/a:3,data/b:1`. It replaces `path`."""
+    """Several corpora and their weights, such as `data/a:3,data/b:1`. In YAML it can also be
+    a mapping from folders to weights. It replaces `path`."""
     dataset: Text | None = None
     """The benchmark that the error message tells you to prepare if `path` does not exist."""
     cache_dir: Text | None = None

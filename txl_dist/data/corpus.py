@@ -57,7 +57,11 @@ class Tokens(ABC):
 
     @property
     def what_is_left_out(self) -> str:
-        return "prompts are not scored, or " * self.has_prompts + LEAVES_TEXT_OUT
+        return (
+            "some of the text, such as a prompt, is not scored"
+            if self.has_prompts
+            else LEAVES_TEXT_OUT
+        )
 
     def read(self, offset: int, count: int) -> np.ndarray:
         parts = [chunk.tokens[start:stop] for chunk, start, stop in self._spans(offset, count)]
@@ -202,7 +206,11 @@ class Corpus:
         return load_tokenizer(self._verified_file(VOCAB_FILE))
 
     def split(self, name: str) -> Split:
-        """The "train", "valid" or "test" split. Its `read(offset, count)` gives an array of ids."""
+        """The "train", "valid" or "test" split.
+
+        Its `read(offset, count)` gives an array of ids, and `starts(offset, count)` marks those
+        that begin a document, for the model's `starts`.
+        """
         if name not in self.manifest["splits"]:
             fix = f"Prepare it again with --{name} PATH."
             fix = fix if name in SPLITS else did_you_mean(name, SPLITS)

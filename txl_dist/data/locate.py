@@ -53,8 +53,9 @@ def open_corpus(data: DataConfig) -> Corpus:
     try:
         return Corpus(data.path)
     except MissingCorpusError as error:
-        source = data.dataset or "YOUR_FILES"
-        out = "FOLDER" if Path(data.path).exists() else shlex.quote(data.path)
+        source, out = data.dataset or "YOUR_FILES", shlex.quote(data.path)
+        if Path(data.path).exists():  # it is probably the text itself
+            source, out = out, "FOLDER"
         raise MissingCorpusError(
             f"{error} Make it with: txl prepare {source} --out {out}"
         ) from None

@@ -79,7 +79,7 @@ class LanguageModel:
     """A model with its tokenizer and evaluation settings. It scores, generates and saves.
 
     Unless `config.eval` names others, it uses the lengths that the model was last trained with.
-    In place of a text, its methods also take a `Path` or an array of ids.
+    In place of a prompt or of one text to score, you can also give a `Path` or an array of ids.
 
     Args:
         model: A `TransformerXL`.

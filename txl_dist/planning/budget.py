@@ -8,6 +8,8 @@ from txl_dist.data.corpus import Corpus
 from txl_dist.data.mixture import Part, parts_of
 from txl_dist.urls import public_url
 
+MANY_PASSES = 10
+
 
 def in_steps(config: Config, corpus: Corpus | None) -> Config:
     """The config with `train.tokens` or `train.epochs` as the fewest steps that reach it."""
@@ -33,6 +35,21 @@ def passes_over(part: Part, config: Config) -> float:
 def passes_by_corpus(config: Config, corpus: Corpus | None) -> dict[str, float]:
     parts = parts_of(corpus, config.train.batch_size) if corpus else []
     return {public_url(part.corpus.location): passes_over(part, config) for part in parts}
+
+
+def overfitting_warnings(config: Config, corpus: Corpus | None) -> list[str]:
+    return [
+        f"The run makes {in_words(passes)} over {name} without dropout, so it will probably learn "
+        "that text by heart. Shorten the run, add text, or set model.dropout."
+        for name, passes in passes_by_corpus(config, corpus).items()
+        if passes > MANY_PASSES and not config.model.dropout
+    ]
+
+
+def as_duration(hours: float) -> str:
+    if hours >= 1:
+        return f"{hours:,.2f} hours"
+    return f"{60 * hours:.1f} minutes" if hours >= 1 / 60 else f"{3600 * hours:.1f} seconds"
 
 
 def in_words(passes: float) -> str:

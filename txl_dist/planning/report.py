@@ -9,6 +9,7 @@ from txl_dist.data.lanes import even_passes, lanes_of_rank
 from txl_dist.errors import UserError
 from txl_dist.model.counts import count_parameters, training_flops_per_token
 from txl_dist.planning import timing
+from txl_dist.planning.budget import as_duration
 from txl_dist.planning.memory import (
     USABLE_SHARE,
     Placement,
@@ -116,8 +117,8 @@ def _of_nodes(own: dict[str, Any], scaling: list[dict[str, Any]]) -> list[str]:
     if best["hours"] >= own["hours"]:
         return []
     return [
-        f"Fewer nodes would be faster: {best['hours']:,.1f} hours on {best['nodes']}, against "
-        f"{own['hours']:,.1f} on {own['nodes']}."
+        f"Fewer nodes would be faster: {as_duration(best['hours'])} on {best['nodes']}, against "
+        f"{as_duration(own['hours'])} on {own['nodes']}."
     ]
 
 

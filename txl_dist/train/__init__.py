@@ -29,7 +29,7 @@ def train(
         task: A subclass of `Task`, which turns a batch into losses.
         loader: A subclass of `Loader`, which gives each step's batch.
         optimizer: A function from the model and `config.optim` to a torch optimizer.
-        deepspeed_config: More DeepSpeed settings. By default, a resumed run keeps its own.
+        deepspeed_config: A dict of more DeepSpeed settings. A resumed run remembers it.
         trust_code: Lets a stored config or model name a layer or an optimizer to import.
 
     Returns:

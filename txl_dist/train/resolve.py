@@ -19,7 +19,7 @@ from txl_dist.data.lanes import lanes_of_rank
 from txl_dist.data.locate import absolute, open_data
 from txl_dist.data.mixture import parts_of
 from txl_dist.errors import UserError, needing_extra
-from txl_dist.planning.budget import in_steps
+from txl_dist.planning.budget import in_steps, overfitting_warnings
 from txl_dist.train.loader import Loader
 from txl_dist.train.optim.build import OptimizerBuilder
 from txl_dist.train.task import Task
@@ -93,6 +93,8 @@ def resolve_run(config: Config, components: Components, group: Group) -> Resolve
             )
         config = in_steps(_completed(config, corpus, source), corpus)
         _check_settings(config, components)
+        for warning in overfitting_warnings(config, corpus):
+            log.warning(warning)
     own_view = (corpus.fingerprint, config.model, config.compress, config.train, config.optim)
     if len(set(group.gather(own_view))) > 1:
         raise UserError("The ranks see different configs or corpora. Give every node the same.")
