@@ -78,7 +78,7 @@ def keys() -> Iterator[str]:
 
 
 def api() -> Iterator[str]:
-    objects = {name: getattr(txl_dist, name) for name in sorted(txl_dist.__all__)}
+    objects = {name: getattr(txl_dist, name) for name in dir(txl_dist)}
     yield "\n## Functions"
     for name, function in objects.items():
         if not inspect.isclass(function):
