@@ -13,8 +13,11 @@ JOBS = [("enwik8_24l", 32), ("lm1b_24l", 8), ("enwik8_18l", 1), ("wt103_large", 
 
 
 def first_steps(preset, gpus, settings, ids_corpus, folder):
-    corpus = ids_corpus(load_config(preset).model.vocab_size)
+    model = load_config(preset).model
+    corpus = ids_corpus(model.vocab_size)
     options = [f"data.path={corpus}", "data.dataset=null", f"run.dir={folder}", "eval.every=0"]
+    if not model.dropout:  # or the run rightly warns that it will learn this small corpus by heart
+        options += ["train.steps=100", "optim.warmup_steps=10"]
     patches = [partial(as_rank_0_of, gpus), without_host_copies, partial(exit_before, "step 3")]
     return txl("train", preset, *settings, *options, patches=patches).clean()
 
