@@ -41,7 +41,7 @@ def _cell(text: str) -> str:
 
 def _as_code(text: str) -> str:
     """Help text, with its options and config keys in code type."""
-    words = r"--[a-z][\w-]*|\b(?:eval|train|model)\.(?!json)[a-z_]+(?:=[\w,]*\w)?|\\n"
+    words = r"--[a-z][\w-]*|\b(?:eval|train|model)\.[a-z_]+(?:=[\w,]*\w)?|\\n"
     return re.sub(rf"`[^`]*`|({words})", lambda m: f"`{m[1]}`" if m[1] else m[0], text)
 
 

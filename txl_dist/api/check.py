@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from txl_dist import files
-from txl_dist.api.plan import as_it_would_train
+from txl_dist.api.plan import as_it_would_train, with_passes
 from txl_dist.check import fast_paths, hardware
 from txl_dist.check.findings import Report, alone, run_check
 from txl_dist.cluster.group import Group, capacity_of, join
@@ -20,7 +20,6 @@ from txl_dist.data.lanes import lanes_of_rank
 from txl_dist.errors import UserError
 from txl_dist.model.ops import resolve_precision
 from txl_dist.planning import report as planner
-from txl_dist.planning.budget import passes_by_corpus
 from txl_dist.planning.cards import USEFUL_SHARE
 from txl_dist.planning.memory import Placement, replica_count
 from txl_dist.planning.timing import checkpoint_bytes, most_checkpoints
@@ -69,7 +68,7 @@ def plan_for(config: Config, group: Group, reports: Sequence[Report]) -> dict[st
     most_nodes = 1 if place.nodes == 1 else math.inf  # one node says nothing of the network
     sized, corpus = _sized(config)
     found = planner.plan(sized, place, measured, place.ranks_per_node, None, most_nodes)
-    return found | {"passes": passes_by_corpus(sized, corpus)}
+    return with_passes(found, sized, corpus)
 
 
 def _placement(config: Config, group: Group) -> Placement:

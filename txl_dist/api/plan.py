@@ -78,20 +78,26 @@ def plan(
         precision = "fp32" if cpu else "bf16"
     if cpu and gpu:
         raise UserError("--gpu and --cpu both name the hardware. Give one.")
-    ranks_per_node = min(gpus, gpus_per_node)
-    card = (
-        cpu_hardware(capacity_of(torch.device("cpu"), ranks_per_node)) if cpu else hardware_of(gpu)
-    )
+    place = Placement(gpus, precision, not cpu, math.ceil(gpus / gpus_per_node))
+    if cpu:
+        card = cpu_hardware(capacity_of(torch.device("cpu"), place.ranks_per_node))
+    else:
+        card = hardware_of(gpu)
     hardware = Hardware(
         tflops or card.tflops,
         bandwidth or card.bandwidth,
         gpu_memory * 2**30 if gpu_memory else card.capacity,
         network or card.network,
     )
-    place = Placement(gpus, precision, not cpu, math.ceil(gpus / gpus_per_node))
-    found = report.plan(complete, place, hardware, gpus_per_node, price)
-    found["warnings"] += overfitting_warnings(complete, corpus)
-    return found | {"passes": passes_by_corpus(complete, corpus)}
+    return with_passes(
+        report.plan(complete, place, hardware, gpus_per_node, price), complete, corpus
+    )
+
+
+def with_passes(found: dict[str, Any], config: Config, corpus: Corpus | None) -> dict[str, Any]:
+    """A plan with its passes over each corpus, and a warning if they are too many."""
+    warnings = found["warnings"] + overfitting_warnings(config, corpus)
+    return found | {"passes": passes_by_corpus(config, corpus), "warnings": warnings}
 
 
 def as_it_would_train(config: Config, trust_code: bool) -> tuple[Config, Corpus | None]:

@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from txl_dist import console, urls
 from txl_dist.cli.ranks import report_once
-from txl_dist.config.load import FIELDS
+from txl_dist.config.load import keys_named
 from txl_dist.errors import (
     RunError,
     TxlError,
@@ -54,9 +54,7 @@ OUT_OF_MEMORY = (
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         unknown = re.match(r"unrecognized arguments: --([\w-]+)", message)
-        keys = [
-            key for key in FIELDS if unknown and key.endswith(f".{unknown[1].replace('-', '_')}")
-        ]
+        keys = keys_named(unknown[1].replace("-", "_")) if unknown else []
         hint = f"To set a config key, write {keys[0]}=VALUE. " if keys else ""
         raise UserError(f"{message}. {hint}See {self.prog} --help.")
 

@@ -125,12 +125,16 @@ def print_json(values: Any) -> None:
     console.result(json.dumps(json.loads(json.dumps(values), parse_constant=lambda _: None)))
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model_path(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model",
         metavar="MODEL",
         help="a run folder, a checkpoint, or an exported or imported model",
     )
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    add_model_path(parser)
     parser.add_argument(
         "overrides",
         nargs="*",

@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 from txl_dist import files
-from txl_dist.cli.arguments import add_model_options, open_language_model
+from txl_dist.cli.arguments import add_model_options, add_model_path, open_language_model
 from txl_dist.errors import UserError, needing_extra, one_line
 
 _OURS = ("--model", "-M", "--model_args", "-a", "--device")
@@ -21,11 +21,7 @@ _OUTPUTS = ("--output_path", "-o", "--use_cache", "-c")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        metavar="MODEL",
-        help="a run folder, a checkpoint, or an exported or imported model",
-    )
+    add_model_path(parser)
     add_model_options(parser)
 
 

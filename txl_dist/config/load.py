@@ -242,8 +242,13 @@ def _parse_mix(text: str) -> dict[str, str]:
     return mix
 
 
+def keys_named(name: str) -> list[str]:
+    """The keys of any section that have this name, as "lr" gives "optim.lr"."""
+    return [key for key in FIELDS if key.endswith(f".{name}")]
+
+
 def _suggest_key(key: str) -> str:
-    same_name = [other for other in FIELDS if other.endswith("." + key.rpartition(".")[2])]
+    same_name = keys_named(key.rpartition(".")[2])
     # By the name alone where the section is right, since the shared part would make any seem close.
     section, dot, _ = key.partition(".")
     prefix = section + dot if section in Config.model_fields else ""

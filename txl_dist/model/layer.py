@@ -130,7 +130,10 @@ class Layer(nn.Module):
         return self.query_norm(q, **frozen) if self.query_norm else q
 
     def project_rows(self, rows: Tensor, **frozen: bool) -> Tensor:
-        """Computes the keys and the values [2, B, H, n, D] from n rows [B, n, d_model]."""
+        """Computes the keys and the values [2, B, H, n, D] from n rows [B, n, d_model].
+
+        Inference projects each row once, so the result must not depend on its place among `rows`.
+        """
         return self._for_each_head(self._keys_and_values(rows, **frozen))
 
     def project_positions(self, positions: Tensor) -> Tensor:
